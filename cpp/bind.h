@@ -1,0 +1,33 @@
+// Helpers that show params structs to Python. Pointers cross the border as integers.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <cstdint>
+#include <type_traits>
+
+namespace atomattn {
+
+void bind_attention(pybind11::module_& module);
+
+template <class Class, class Struct, class Field>
+void bind_field(Class& binding, const char* name, Field Struct::* field) {
+  using Bound = typename Class::type;
+  if constexpr (std::is_pointer_v<Field>) {
+    binding.def_property(
+        name, [field](const Bound& self) { return reinterpret_cast<uintptr_t>(self.*field); },
+        [field](Bound& self, uintptr_t address) { self.*field = reinterpret_cast<Field>(address); });
+  } else {
+    binding.def_readwrite(name, field);
+  }
+}
+
+// A struct that Python creates zeroed, or as a copy of another.
+template <class Struct>
+pybind11::class_<Struct> bind_struct(pybind11::module_& module, const char* name) {
+  return pybind11::class_<Struct>(module, name).def(pybind11::init<>()).def(pybind11::init<const Struct&>());
+}
+
+}  // namespace atomattn
+
+#define ATOMATTN_FIELD(binding, name) bind_field(binding, #name, &decltype(binding)::type::name)

@@ -1,0 +1,50 @@
+# The table of kernel instantiations. Each is a translation unit of its own, and registers itself.
+set(dtypes half_t bfloat16_t)
+set(head_sizes 64_64 128_128 192_128 192_192 256_256)
+
+set(filter "$ENV{ATOMATTN_KERNELS}")
+
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; print(u.find_spec('cutlass_library').origin)"
+  OUTPUT_VARIABLE cutlass_init OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+cmake_path(REPLACE_FILENAME cutlass_init source/include OUTPUT_VARIABLE cutlass_include)
+find_package(CUDAToolkit REQUIRED)
+
+function(add_kernels target cuda_architectures)
+  add_library(${target} OBJECT ${ARGN})
+  set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES "${cuda_architectures}" POSITION_INDEPENDENT_CODE ON
+                                             CUDA_VISIBILITY_PRESET hidden)
+  target_include_directories(${target} PRIVATE include cpp)
+  target_include_directories(${target} SYSTEM PRIVATE ${cutlass_include})
+  target_compile_definitions(${target} PRIVATE NDEBUG)
+  target_compile_options(${target} PRIVATE --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
+  target_link_libraries(_C PRIVATE ${target})
+endfunction()
+
+function(add_attention_kernels arch cuda_architectures)
+  foreach(pass ${ARGN})
+    foreach(dtype ${dtypes})
+      foreach(sizes ${head_sizes})
+        set(name ${pass}_sm${arch}_${dtype}_${sizes})
+        if(name MATCHES "${filter}")
+          string(REPLACE "_" ", " sizes ${sizes})
+          configure_file(cpp/instance.cu.in ${name}.cu @ONLY)
+          list(APPEND sources ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu)
+        endif()
+      endforeach()
+    endforeach()
+  endforeach()
+  if(sources)
+    add_kernels(attention_sm${arch} "${cuda_architectures}" ${sources})
+  endif()
+endfunction()
+
+list(TRANSFORM ATOMATTN_ARCHS APPEND -real OUTPUT_VARIABLE every_architecture)
+add_kernels(portable_kernels "${every_architecture}" cpp/planner.cu)
+if(90 IN_LIST ATOMATTN_ARCHS)
+  add_attention_kernels(90 90a-real forward)
+endif()
+
+list(JOIN ATOMATTN_ARCHS "," arch_list)
+target_compile_definitions(_C PRIVATE "ATOMATTN_ARCHS=${arch_list}")
+target_link_libraries(_C PRIVATE CUDA::cudart_static)

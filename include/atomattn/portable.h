@@ -1,0 +1,54 @@
+// Arithmetic for code that compiles both with nvcc and with a plain C++ compiler.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define ATOMATTN_HD __host__ __device__ __forceinline__
+#else
+#define ATOMATTN_HD inline
+#endif
+
+namespace atomattn {
+
+// Tokens, keys and window sides stay below this, so that the sum of any two fits an int.
+inline constexpr int kMaxLength = 1 << 30;
+
+template <class T>
+ATOMATTN_HD constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+ATOMATTN_HD constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+ATOMATTN_HD constexpr T clamp(T value, T low, T high) {
+  return lesser(greater(value, low), high);
+}
+
+template <class T, class U>
+ATOMATTN_HD constexpr T divide_up(T value, U divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class T, class U>
+ATOMATTN_HD constexpr T round_up(T value, U multiple) {
+  return divide_up(value, multiple) * multiple;
+}
+
+// A strided vector of int32 or int64, as callers keep their lengths, offsets and slots.
+struct IntVector {
+  const void* ptr;
+  int64_t stride;
+  bool is_int64;
+
+  ATOMATTN_HD int64_t at_offset(int64_t offset) const {
+    return is_int64 ? static_cast<const int64_t*>(ptr)[offset] : static_cast<const int32_t*>(ptr)[offset];
+  }
+  ATOMATTN_HD int64_t operator[](int64_t index) const { return at_offset(index * stride); }
+};
+
+}  // namespace atomattn

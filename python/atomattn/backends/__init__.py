@@ -1,0 +1,46 @@
+"""The choice of a backend: `cute` for CUDA tensors and `torch` for the rest, unless the caller names one."""
+
+import functools
+
+import torch
+
+from atomattn import _C
+
+_DTYPES = {
+    "cute": (torch.float16, torch.bfloat16),
+    "torch": (torch.float16, torch.bfloat16, torch.float32, torch.float64),
+}
+
+
+def choose(device: torch.device, name: str | None = None) -> str:
+    if name not in (None, *_DTYPES):
+        raise ValueError(f"backend must be one of {', '.join(_DTYPES)} or None, not {name!r}")
+    if name == "torch" or (name is None and device.type == "cpu"):
+        return "torch"
+    if device.type != "cuda":
+        raise ValueError(f"the cute backend needs tensors on a CUDA device, not {device}; backend='torch' takes any")
+    _require_kernels(device.index)
+    return "cute"
+
+
+def check_dtype(backend: str, name: str, dtype: torch.dtype) -> None:
+    if dtype.is_floating_point and dtype.itemsize == 1:
+        raise TypeError(f"{name} has the dtype {dtype}, but FP8 is not supported: use float16 or bfloat16")
+    if dtype not in _DTYPES[backend]:
+        allowed = " or ".join(map(str, _DTYPES[backend]))
+        raise TypeError(f"{name} must have the dtype {allowed} on the {backend} backend, not {dtype}")
+
+
+@functools.cache
+def _require_kernels(device_index: int) -> None:
+    major, minor = torch.cuda.get_device_capability(device_index)
+    arch = 10 * major + minor
+    if arch < 80:
+        raise RuntimeError(f"this GPU is sm{arch}, which is older than sm80: atomattn does not support it")
+    if arch != 90:
+        raise RuntimeError(f"this GPU is sm{arch}, but atomattn has attention kernels only for sm90 (Hopper)")
+    if arch not in _C.archs:
+        raise RuntimeError(
+            f"this build of atomattn has no kernels for sm{arch}. Rebuild it in its source folder with: "
+            f"ATOMATTN_ARCHS={arch} pip install --force-reinstall --no-deps --no-cache-dir ."
+        )

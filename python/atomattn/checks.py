@@ -1,0 +1,92 @@
+"""Argument checks. Each error names the argument, the property at fault and what it should be."""
+
+import math
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+MAX_HEAD_DIM = 256
+MAX_LENGTH = 2**30 - 1
+
+Window = tuple[int, int]
+
+
+def tensor(name: str, value: object, *dims: str, device: torch.device | None = None) -> Tensor:
+    """Checks that `value` is a tensor with the named dimensions, on `device` if one is given."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.dim() != len(dims):
+        raise ValueError(f"{name} must have the shape [{', '.join(dims)}], not {list(value.shape)}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} must be on the device {device}, not {value.device}")
+    return value
+
+
+def integers(name: str, value: object, *dims: str, device: torch.device | None = None) -> Tensor:
+    checked = tensor(name, value, *dims, device=device)
+    if checked.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must have the dtype int32 or int64, not {checked.dtype}")
+    return checked
+
+
+def like(name: str, value: object, model: Tensor, **sizes: int | None) -> Tensor:
+    """Checks for the dtype and device of `model`, and for each named size that is not None."""
+    checked = tensor(name, value, *sizes, device=model.device)
+    if checked.dtype != model.dtype:
+        raise TypeError(f"{name} must have the dtype {model.dtype}, not {checked.dtype}")
+    for (dim, expected), actual in zip(sizes.items(), checked.shape, strict=True):
+        if expected is not None and actual != expected:
+            raise ValueError(f"{name} must have {dim.replace('_', ' ')} = {expected}, not {actual}")
+    return checked
+
+
+def writable(name: str, value: Tensor) -> None:
+    if any(size > 1 and stride == 0 for size, stride in zip(value.shape, value.stride(), strict=True)) and value.numel():
+        raise ValueError(f"{name} is written to, so it must not be an expanded view")
+
+
+def whole(name: str, value: object, least: int, most: int | None = MAX_LENGTH) -> int:
+    try:
+        number = operator.index(value)  # type: ignore[arg-type]
+    except TypeError:
+        raise TypeError(f"{name} must be an int, not {type(value).__name__}") from None
+    if number < least or (most is not None and number > most):
+        raise ValueError(f"{name} must be at least {least}{f' and at most {most}' if most else ''}, not {number}")
+    return number
+
+
+def head_size(name: str, value: object) -> int:
+    size = whole(name, value, 1)
+    if size == 576:
+        raise ValueError(f"{name} is 576, but MLA decode is not supported: a head size must be at most {MAX_HEAD_DIM}")
+    if size % 8 or size > MAX_HEAD_DIM:
+        raise ValueError(f"{name} must be a head size that is a multiple of 8 and at most {MAX_HEAD_DIM}, not {size}")
+    return size
+
+
+def head_ratio(heads_q: int, heads_kv: int, names: tuple[str, str] = ("heads_q", "heads_kv")) -> None:
+    if heads_q < 1 or heads_kv < 1 or heads_q % heads_kv:
+        raise ValueError(f"{names[0]} ({heads_q}) must be a positive multiple of {names[1]} ({heads_kv})")
+
+
+def window(value: Sequence[int] | None) -> Window:
+    """The window as (left, right), with -1 for an open side."""
+    if value is None:
+        return -1, -1
+    if not isinstance(value, Sequence) or len(value) != 2:
+        raise TypeError(f"window must be a pair (left, right), not {value!r}; a model's window of W is (W - 1, 0)")
+    return whole("window's left side", value[0], -1, None), whole("window's right side", value[1], -1, None)
+
+
+def scale(name: str, value: float | None, head_dim: int) -> float:
+    if value is None:
+        return float(head_dim**-0.5)
+    try:
+        finite = math.isfinite(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a float, not {type(value).__name__}") from None
+    if not finite:
+        raise ValueError(f"{name} must be finite, not {value}")
+    return float(value)
