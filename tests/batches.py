@@ -1,0 +1,121 @@
+"""Paged batches that are as hostile as the interface allows: shuffled pages, NaN in unused slots, junk in tables."""
+
+import contextlib
+import itertools
+import math
+from dataclasses import dataclass
+
+import torch
+from accuracy import assert_accurate_paged
+
+import atomattn
+
+
+@contextlib.contextmanager
+def dirty_memory():
+    """Inside, `torch.empty` gives NaN or the largest integer, so what is read but was never written shows."""
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("warn")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
+
+
+@dataclass
+class Batch:
+    q: torch.Tensor
+    k_cache: torch.Tensor
+    v_cache: torch.Tensor
+    cu_seqlens_q: torch.Tensor
+    kv_lens: torch.Tensor
+    block_table: torch.Tensor
+    causal: bool = True
+    window: tuple[int, int] | None = None
+
+    @property
+    def tensors(self):
+        return self.q, self.k_cache, self.v_cache
+
+    @property
+    def metadata(self):
+        return self.cu_seqlens_q, self.kv_lens, self.block_table
+
+    def rows(self, request):
+        return slice(*self.cu_seqlens_q[request : request + 2].tolist())
+
+    def plan(self, **overrides):
+        options = {
+            "max_tokens": self.q.shape[0],
+            "heads_q": self.q.shape[1],
+            "heads_kv": self.k_cache.shape[2],
+            "head_dim": self.q.shape[2],
+            "head_dim_v": self.v_cache.shape[3],
+            "page_size": self.k_cache.shape[1],
+            "causal": self.causal,
+            "window": self.window,
+        }
+        with dirty_memory():
+            return atomattn.plan(*self.metadata, **options | overrides)
+
+    def attend(self, plan=None, **options):
+        """Returns (out, lse), under a plan of its own unless one is given."""
+        plan = self.plan() if plan is None else plan
+        with dirty_memory():
+            return atomattn.paged_attention(*self.tensors, plan, return_lse=True, **options)
+
+    def check(self, out, lse=None, *, scale=None):
+        assert_accurate_paged(
+            out, lse, *self.tensors, *self.metadata, causal=self.causal, window=self.window, scale=scale
+        )
+
+
+def make_batch(
+    requests,
+    device,
+    *,
+    dtype=torch.bfloat16,
+    heads=(8, 2),
+    head_dim=128,
+    head_dim_v=None,
+    page_size=16,
+    causal=True,
+    window=None,
+    tokens=None,
+    columns=None,
+    pages=None,
+):
+    """A random batch of (query length, KV length) requests.
+
+    `tokens`, `columns` and `pages` fix the rows of q, the table's width and the cache's size. Left out, q and the
+    table are as small as they can be. Rows of q outside every request hold NaN.
+    """
+    q_lens, kv_lens = (torch.tensor(lens, dtype=torch.int32) for lens in zip(*requests, strict=True))
+    offsets = [0, *itertools.accumulate(q_lens.tolist())]
+    columns = columns or max(1, math.ceil(kv_lens.max().item() / page_size))
+
+    keys = torch.arange(columns * page_size, dtype=torch.int32)
+    seen = (keys < kv_lens[:, None]) & (q_lens[:, None] > 0)
+    if window is not None and window[0] >= 0:
+        seen &= keys >= (kv_lens - q_lens).long()[:, None] - window[0]
+    seen = seen.view(len(requests), columns, page_size)
+    used = seen.any(-1)
+
+    num_used = int(used.sum())
+    pages = pages or num_used + 1
+    # Page 0 stays all NaN: it is where a kernel that clamps or zeroes a junk id would land.
+    page_ids = torch.randperm(pages - 1)[:num_used] + 1
+    junk = torch.tensor([-1, 0, pages, 2**31 - 1, -(2**31)])
+    block_table = junk[torch.randint(len(junk), used.shape)].masked_scatter(used, page_ids)
+    unused_slots = torch.ones(pages, page_size, dtype=torch.bool)
+    unused_slots[page_ids] = ~seen[used]
+    unused_slots = unused_slots.to(device)[..., None, None]
+
+    def random_cache(size):
+        cache = torch.randn(pages, page_size, heads[1], size, dtype=dtype, device=device)
+        return cache.masked_fill_(unused_slots, math.nan)
+
+    q = torch.randn(tokens or offsets[-1], heads[0], head_dim, dtype=dtype, device=device)
+    q[offsets[-1] :] = math.nan
+    metadata = (x.to(device, torch.int32) for x in (torch.tensor(offsets), kv_lens, block_table))
+    return Batch(q, random_cache(head_dim), random_cache(head_dim_v or head_dim), *metadata, causal, window)

@@ -1,0 +1,40 @@
+"""Fixtures and options. `-k cuda` selects the tests that need a GPU, and `-k "not cuda"` the others."""
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("accuracy", "batches")
+
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="name or local folder of the pretrained model that test_model.py runs",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: needs a GPU, and is skipped without one")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and "cuda" not in DEVICES:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(params=[torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)

@@ -1,0 +1,51 @@
+"""The accuracy rule passes an ideal kernel and catches the small faults that real ones have."""
+
+import math
+
+import pytest
+import torch
+from batches import make_batch
+
+from atomattn import reference
+
+
+@pytest.fixture
+def batch(dtype):
+    return make_batch([(30, 30), (1, 1000)], "cpu", dtype=dtype, head_dim=64, tokens=32)
+
+
+def ideal_result(batch, **options):
+    inputs = (x.double() for x in batch.tensors)
+    out, lse = reference.paged_attention(*inputs, *batch.metadata, return_lse=True, **options)
+    return out.to(batch.q.dtype), lse.float()
+
+
+def test_passes_the_rounded_oracle(batch):
+    batch.check(*ideal_result(batch))
+
+
+def test_catches_a_page_lost_from_one_long_row(batch):
+    with pytest.raises(AssertionError, match="far off"):
+        batch.check(ideal_result(batch, window=(983, 0))[0])
+
+
+def test_catches_a_small_bias_in_every_row(batch):
+    out, _ = ideal_result(batch)
+    with pytest.raises(AssertionError):
+        batch.check(out * (1 + 2 * torch.finfo(out.dtype).eps))
+
+
+@pytest.mark.parametrize(("value", "complaint"), [(math.nan, "not finite"), (1e-4, "should be zero")])
+def test_catches_an_unwritten_padding_row(batch, value, complaint):
+    out, _ = ideal_result(batch)
+    out[31, 3, 5] = value
+    with pytest.raises(AssertionError, match=complaint):
+        batch.check(out)
+
+
+@pytest.mark.parametrize(("token", "shift"), [(30, 0.05), (30, math.nan), (31, math.inf)])
+def test_catches_one_wrong_lse(batch, token, shift):
+    out, lse = ideal_result(batch)
+    lse[2, token] += shift
+    with pytest.raises(AssertionError, match="LSE"):
+        batch.check(out, lse)
