@@ -5,7 +5,6 @@ output, and an absolute measure would let its faults hide behind the large outpu
 """
 
 import torch
-
 from atomattn import reference
 
 # Plain PyTorch can be exact by luck. For the 16-bit types the floor is half the largest error of one rounding.
@@ -30,9 +29,10 @@ def assert_accurate(out, plain, exact):
     errors, plain_errors = (((x - exact).norm(dim=-1) / norms).where(live, 0) for x in (out, plain))
     row_limit = 2 * plain_errors.max().item() + ROW_FLOOR_FACTOR * FLOOR[out.dtype]
     worst = errors.max().item()
-    assert worst <= row_limit, f"rows that are far off: {_locate(errors > row_limit)}"
+    assert worst <= row_limit, f"rows that are far off ({worst:.2e} > {row_limit:.2e}): {_locate(errors > row_limit)}"
     mean, plain_mean = errors[live].mean().item(), plain_errors[live].mean().item()
-    assert mean <= 2 * plain_mean + FLOOR[out.dtype]
+    limit = 2 * plain_mean + FLOOR[out.dtype]
+    assert mean <= limit, f"the mean error is too large ({mean:.2e} > {limit:.2e})"
 
 
 def assert_accurate_lse(lse, plain, exact):
@@ -46,7 +46,7 @@ def assert_accurate_lse(lse, plain, exact):
     errors, plain_errors = (((x - exact).abs() / (1 + exact.abs())).where(~empty, 0) for x in (lse, plain))
     limit = 2 * plain_errors.max().item() + LSE_FLOOR
     worst = errors.max().item()
-    assert worst <= limit, f"LSEs that are far off: {_locate(errors > limit)}"
+    assert worst <= limit, f"LSEs that are far off ({worst:.2e} > {limit:.2e}): {_locate(errors > limit)}"
 
 
 def assert_accurate_paged(out, lse, q, k_cache, v_cache, *metadata, **options):

@@ -5,10 +5,9 @@ import itertools
 import math
 from dataclasses import dataclass
 
+import atomattn
 import torch
 from accuracy import assert_accurate_paged
-
-import atomattn
 
 
 @contextlib.contextmanager
@@ -119,3 +118,15 @@ def make_batch(
     q[offsets[-1] :] = math.nan
     metadata = (x.to(device, torch.int32) for x in (torch.tensor(offsets), kv_lens, block_table))
     return Batch(q, random_cache(head_dim), random_cache(head_dim_v or head_dim), *metadata, causal, window)
+
+
+def make_batch_from_sequence(requests, q, k, v, *, page_size=16):
+    """A causal batch in which each request is a prefix of one sequence, whose q, k and v are [T,H,D]."""
+    sizes = {"heads": (q.shape[1], k.shape[1]), "head_dim": k.shape[2], "head_dim_v": v.shape[2]}
+    batch = make_batch(requests, q.device, dtype=q.dtype, page_size=page_size, **sizes)
+    batch.q = torch.cat([q[kv_len - q_len : kv_len] for q_len, kv_len in requests])
+    for pages, (_, kv_len) in zip(batch.block_table, requests, strict=True):
+        keys = torch.arange(kv_len, device=q.device)
+        slots = pages[keys // page_size], keys % page_size
+        batch.k_cache[slots], batch.v_cache[slots] = k[:kv_len], v[:kv_len]
+    return batch

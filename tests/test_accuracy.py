@@ -4,9 +4,8 @@ import math
 
 import pytest
 import torch
-from batches import make_batch
-
 from atomattn import reference
+from batches import make_batch
 
 
 @pytest.fixture
@@ -31,7 +30,7 @@ def test_catches_a_page_lost_from_one_long_row(batch):
 
 def test_catches_a_small_bias_in_every_row(batch):
     out, _ = ideal_result(batch)
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match="mean error"):
         batch.check(out * (1 + 2 * torch.finfo(out.dtype).eps))
 
 

@@ -5,9 +5,8 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from batches import make_batch
-
 from atomattn import reference
+from batches import make_batch
 
 
 def random_qkv(rows, keys, heads=(4, 2), head_dim=8, head_dim_v=6):

@@ -1,0 +1,181 @@
+"""What the host can check raises ValueError or TypeError, naming the argument and the property at fault."""
+
+import math
+
+import atomattn
+import pytest
+import torch
+from batches import make_batch
+
+REQUESTS = [(1, 40), (5, 20)]
+
+
+def refusal(*words):
+    return pytest.raises((ValueError, TypeError), match="".join(rf"(?=.*\b{word})" for word in words))
+
+
+def faults(*cases):
+    """Each case is an argument, a function that spoils it, and a word that the message must hold beside its name."""
+    ids = [f"{argument}-{word.replace(' ', '-')}" for argument, _, word in cases]
+    return pytest.mark.parametrize(("argument", "spoil", "word"), cases, ids=ids)
+
+
+def elsewhere(tensor):
+    return tensor.to("cpu" if tensor.is_cuda else "meta")
+
+
+@pytest.fixture
+def batch(device):
+    return make_batch(REQUESTS, device)
+
+
+def metadata_arguments(batch):
+    return dict(zip(["cu_seqlens_q", "kv_lens", "block_table"], batch.metadata, strict=True))
+
+
+METADATA_FAULTS = [
+    ("cu_seqlens_q", torch.Tensor.tolist, "tensor"),
+    ("cu_seqlens_q", torch.Tensor.float, "dtype"),
+    ("cu_seqlens_q", lambda x: x[None], "shape"),
+    ("cu_seqlens_q", lambda x: x[1:], "3"),
+    ("kv_lens", torch.Tensor.short, "dtype"),
+    ("kv_lens", lambda x: x[0], "shape"),
+    ("kv_lens", elsewhere, "device"),
+    ("block_table", torch.Tensor.float, "dtype"),
+    ("block_table", torch.Tensor.flatten, "shape"),
+    ("block_table", lambda x: x[:1], "2"),
+]
+
+
+@faults(
+    *METADATA_FAULTS,
+    ("max_tokens", lambda _: -1, "at least"),
+    ("max_tokens", float, "int"),
+    ("heads_q", lambda _: 7, "multiple"),
+    ("heads_kv", lambda _: 0, "0"),
+    ("head_dim", lambda _: 100, "multiple of 8"),
+    ("head_dim", lambda _: 264, "256"),
+    ("head_dim", lambda _: 576, "MLA"),
+    ("head_dim_v", lambda _: 60, "multiple of 8"),
+    ("head_dim_v", lambda _: 136, "128"),
+    ("page_size", lambda _: 0, "at least 1"),
+    ("window", lambda _: 128, "pair"),
+    ("window", lambda _: (1, 2, 3), "pair"),
+    ("window", lambda _: (-2, 0), "at least"),
+    ("window", lambda _: (1.5, 0), "int"),
+    ("backend", lambda _: "abacus", "torch"),
+)
+def test_plan(batch, argument, spoil, word):
+    arguments = metadata_arguments(batch)
+    arguments |= {"max_tokens": 6, "heads_q": 8, "heads_kv": 2, "head_dim": 128, "page_size": 16}
+    arguments[argument] = spoil(arguments.get(argument))
+    with refusal(argument, word):
+        atomattn.plan(**arguments)
+
+
+def test_gpu_backend_refuses_cpu_tensors():
+    with refusal("backend", "CUDA"):
+        make_batch(REQUESTS, "cpu").plan(backend="cute")
+
+
+@faults(*METADATA_FAULTS, ("block_table", elsewhere, "device"), ("block_table", lambda x: x.repeat(1, 2), "columns"))
+def test_update(batch, argument, spoil, word):
+    plan, arguments = batch.plan(), metadata_arguments(batch)
+    arguments[argument] = spoil(arguments[argument])
+    with refusal(argument, word):
+        plan.update(**arguments)
+
+
+def test_refused_update_leaves_the_plan_as_it_was(batch, device):
+    plan = batch.plan()
+    with refusal("requests"):
+        plan.update(*make_batch([(1, 1)] * 3, device).metadata)
+    batch.check(*batch.attend(plan))
+
+
+@pytest.mark.parametrize("after_good_call", [False, True], ids=["first", "later"])
+@faults(
+    ("q", lambda _: None, "tensor"),
+    ("q", lambda x: x.flatten(1), "shape"),
+    ("q", torch.Tensor.int, "dtype"),
+    ("q", lambda x: x.to(torch.float8_e4m3fn), "FP8"),
+    ("q", lambda x: x[:, :4], "heads"),
+    ("q", lambda x: x[..., :64], "head size"),
+    ("q", lambda x: x.repeat(2, 1, 1), "max_tokens"),
+    ("q", elsewhere, "device"),
+    ("k_cache", torch.Tensor.half, "dtype"),
+    ("k_cache", lambda x: x.flatten(0, 1), "shape"),
+    ("k_cache", lambda x: x[:, :8], "page size"),
+    ("k_cache", lambda x: x[:, :, :1], "heads"),
+    ("k_cache", lambda x: x[..., :64], "head size"),
+    ("k_cache", elsewhere, "device"),
+    ("v_cache", torch.Tensor.half, "dtype"),
+    ("v_cache", lambda x: x[1:], "pages"),
+    ("v_cache", lambda x: x[:, :8], "page size"),
+    ("v_cache", lambda x: x[..., :64], "head size"),
+    ("v_cache", elsewhere, "device"),
+    ("plan", lambda _: None, "Plan"),
+    ("out", torch.Tensor.half, "dtype"),
+    ("out", lambda x: x[1:], "tokens"),
+    ("out", lambda x: x[..., :64], "head size"),
+    ("out", lambda x: x[:1].expand_as(x), "expanded"),
+    ("out", elsewhere, "device"),
+    ("scale", lambda _: math.nan, "finite"),
+    ("scale", lambda _: math.inf, "finite"),
+    ("scale", lambda _: "0.1", "float"),
+)
+def test_paged_attention(batch, argument, spoil, word, after_good_call):
+    """A call may remember the layouts that it has checked, and must not mistake a bad one for them."""
+    arguments = dict(zip(["q", "k_cache", "v_cache"], batch.tensors, strict=True))
+    arguments |= {"plan": batch.plan(), "out": torch.empty_like(batch.q), "scale": 0.1}
+    if after_good_call:
+        atomattn.paged_attention(**arguments)
+    arguments[argument] = spoil(arguments[argument])
+    with refusal(argument, word):
+        atomattn.paged_attention(**arguments)
+
+
+@pytest.mark.cuda
+def test_kernels_refuse_float32():
+    with refusal("q", "dtype"):
+        make_batch(REQUESTS, "cuda", dtype=torch.float32).attend()
+
+
+@faults(
+    ("out", torch.Tensor.half, "dtype"),
+    ("out", lambda x: x[1:], "6"),
+    ("q", torch.Tensor.flatten, "shape"),
+    ("q", lambda x: x[:, :1000], "head"),
+    ("k", torch.Tensor.half, "dtype"),
+    ("k", lambda x: x[0], "shape"),
+    ("v", lambda x: x[:, :8], "page size"),
+    ("v", elsewhere, "device"),
+    ("atoms", torch.Tensor.long, "dtype"),
+    ("atoms", lambda x: x[:, :7], "8"),
+    ("atoms", elsewhere, "device"),
+    ("softmax_scale", lambda _: math.nan, "finite"),
+)
+def test_flash_attn_by_atoms(batch, argument, spoil, word):
+    q = batch.q.flatten(1)
+    atoms = atomattn.build_atoms(*zip(*REQUESTS, strict=True), batch.block_table, page_size=16)
+    arguments = {"out": torch.empty_like(q), "q": q, "k": batch.k_cache, "v": batch.v_cache, "atoms": atoms}
+    arguments |= {"softmax_scale": 0.1, "is_causal": True}
+    arguments[argument] = spoil(arguments[argument])
+    with refusal(argument, word):
+        atomattn.flash_attn_by_atoms(**arguments)
+
+
+@faults(
+    ("q_lens", lambda _: [-1, 5], "1"),
+    ("kv_lens", lambda x: x[:1], "2"),
+    ("kv_lens", lambda _: [49, 20], "49"),
+    ("block_table", torch.Tensor.long, "dtype"),
+    ("block_table", lambda x: x.repeat(1, 2)[:, ::2], "contiguous"),
+    ("page_size", lambda _: 0, "at least 1"),
+    ("tokens_per_atom", lambda _: 0, "at least 1"),
+)
+def test_build_atoms(batch, argument, spoil, word):
+    arguments = {"q_lens": [1, 5], "kv_lens": [40, 20], "block_table": batch.block_table, "page_size": 16}
+    arguments[argument] = spoil(arguments.get(argument))
+    with refusal(argument, word):
+        atomattn.build_atoms(**arguments)
