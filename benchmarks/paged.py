@@ -1,0 +1,92 @@
+"""Times paged attention on the GPU, beside whichever of FlashAttention 3, 2 and FlashInfer are installed.
+
+    python benchmarks/paged.py --only decode mixed/chat
+
+Times are for one layer in bf16, without planning, and every result is checked. TB/s and TFLOP/s are atomattn's.
+The ratio is the best peer's time over atomattn's, so above 1 means that atomattn is faster. FlashAttention 2 runs
+only where the page size is a multiple of 256.
+"""
+
+import argparse
+import dataclasses
+import statistics
+import sys
+
+import torch
+from atomattn import reference
+from contenders import ATOMATTN, PEERS, Contender
+from timing import time_calls
+from tqdm import tqdm
+from workloads import WORKLOADS, Inputs, Workload
+
+# For each contender that ran, its microseconds, or None if its result was wrong.
+Times = dict[Contender, float | None]
+
+
+def race(workload: Workload, contenders: list[Contender]) -> Times:
+    inputs = Inputs(workload, "cuda")
+    tensors, metadata = (inputs.q, *inputs.caches[0]), (inputs.cu_seqlens_q, inputs.kv_lens, inputs.block_table)
+    q, k_cache, v_cache = (x.float() for x in tensors)
+    exact = reference.paged_attention(q, k_cache, v_cache, *metadata)
+
+    def worst_row_error(out: torch.Tensor) -> float:
+        return float(((out - exact).norm(dim=-1) / exact.norm(dim=-1)).max())
+
+    allowed_error = 2 * worst_row_error(reference.paged_attention(*tensors, *metadata))
+    times: Times = {}
+    for contender in contenders:
+        if workload.page_size % contender.page_multiple == 0:
+            microseconds, out = time_calls(contender.prepare(inputs), inputs.caches)
+            times[contender] = microseconds if worst_row_error(out) <= allowed_error else None
+    return times
+
+
+def ratio(times: Times) -> float | None:
+    ours = times[ATOMATTN]
+    best_peer = min(filter(None, map(times.get, PEERS)), default=None)
+    return best_peer / ours if best_peer and ours else None
+
+
+def result_cells(workload: Workload, times: Times, contenders: list[Contender]) -> list[str]:
+    cells = ["-" if who not in times else "WRONG" if times[who] is None else f"{times[who]:.1f}" for who in contenders]
+    ours, speedup = times[ATOMATTN], ratio(times)
+    rates = [f"{workload.bytes / ours / 1e6:.2f}", f"{workload.flops / ours / 1e6:.0f}"] if ours else ["-", "-"]
+    return [*cells, *rates, f"{speedup:.2f}" if speedup else "-"]
+
+
+def table_row(name: str, cells: list[str]) -> str:
+    return f"{name:<26}" + "".join(f"{cell:>14}" for cell in cells)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", nargs="+", default=[""], metavar="TEXT", help="workloads whose names contain TEXT")
+    parser.add_argument("--page-size", type=int, help="replaces every workload's page size")
+    args = parser.parse_args()
+    workloads = [
+        dataclasses.replace(workload, page_size=args.page_size or workload.page_size)
+        for workload in WORKLOADS
+        if any(text in workload.name for text in args.only)
+    ]
+    if not workloads:
+        parser.error(f"--only matches none of: {', '.join(workload.name for workload in WORKLOADS)}")
+    if not torch.cuda.is_available():
+        sys.exit("The benchmark needs an NVIDIA GPU. examples/demo.py also runs on a CPU.")
+
+    torch.manual_seed(0)
+    contenders = [ATOMATTN, *(peer for peer in PEERS if peer.is_installed())]
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    print(table_row("workload", [*(f"{who.name} us" for who in contenders), "TB/s", "TFLOP/s", "ratio"]))
+    results = []
+    for workload in tqdm(workloads, unit="workload", leave=False, disable=None):
+        results.append(race(workload, contenders))
+        tqdm.write(table_row(workload.name, result_cells(workload, results[-1], contenders)))
+
+    if ratios := list(filter(None, map(ratio, results))):
+        print(f"Geometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}")
+    if any(times[ATOMATTN] is None for times in results):
+        sys.exit("atomattn gave a wrong result: its error is more than twice that of plain PyTorch.")
+
+
+if __name__ == "__main__":
+    main()

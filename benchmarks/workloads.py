@@ -1,0 +1,98 @@
+"""The paged benchmark's workloads. Lengths are generated from a fixed seed, with the long tail of real traffic."""
+
+import itertools
+import math
+import random
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+DTYPE = torch.bfloat16
+# Timed calls rotate over this much KV cache, so that none finds its keys in the L2 cache.
+ROTATED_BYTES = 200e6
+MAX_CACHES = 48
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One causal serving step."""
+
+    name: str
+    requests: list[tuple[int, int]]  # (new tokens, KV length including them)
+    heads_q: int = 32
+    heads_kv: int = 8
+    head_dim: int = 128
+    page_size: int = 16
+
+    @property
+    def q_lens(self) -> list[int]:
+        return [q_len for q_len, _ in self.requests]
+
+    @property
+    def kv_lens(self) -> list[int]:
+        return [kv_len for _, kv_len in self.requests]
+
+    @property
+    def bytes(self) -> int:
+        """K, V and q read once, and the output written once."""
+        vectors = sum(self.kv_lens) * self.heads_kv + sum(self.q_lens) * self.heads_q
+        return 2 * vectors * self.head_dim * DTYPE.itemsize
+
+    @property
+    def flops(self) -> int:
+        visible_pairs = sum(q_len * kv_len - q_len * (q_len - 1) // 2 for q_len, kv_len in self.requests)
+        return 4 * visible_pairs * self.heads_q * self.head_dim
+
+
+class Inputs:
+    """A workload's tensors, with shuffled pages and several caches to rotate over."""
+
+    def __init__(self, workload: Workload, device: str) -> None:
+        self.workload = workload
+        self.q = torch.randn(sum(workload.q_lens), workload.heads_q, workload.head_dim, dtype=DTYPE, device=device)
+        self.cu_seqlens_q = torch.tensor([0, *itertools.accumulate(workload.q_lens)], dtype=torch.int32, device=device)
+        self.kv_lens = torch.tensor(workload.kv_lens, dtype=torch.int32, device=device)
+
+        self.page_counts = [math.ceil(kv_len / workload.page_size) for kv_len in workload.kv_lens]
+        self.page_ids = torch.randperm(sum(self.page_counts), dtype=torch.int32, device=device)
+        self.block_table = torch.nn.utils.rnn.pad_sequence(list(self.page_ids.split(self.page_counts)), True)
+
+        shape = (len(self.page_ids), workload.page_size, workload.heads_kv, workload.head_dim)
+        self.caches: list[tuple[Tensor, Tensor]] = [
+            (torch.randn(shape, dtype=DTYPE, device=device), torch.randn(shape, dtype=DTYPE, device=device))
+            for _ in range(min(MAX_CACHES, max(2, math.ceil(ROTATED_BYTES / workload.bytes))))
+        ]
+
+
+def decodes(count: int, median_length: int, new_tokens: int = 1) -> list[tuple[int, int]]:
+    rng = random.Random(0)
+    return [(new_tokens, new_tokens + int(median_length * rng.lognormvariate(0, 0.7))) for _ in range(count)]
+
+
+def prompts(count: int, median_length: int) -> list[tuple[int, int]]:
+    return [(kv_len, kv_len) for _, kv_len in decodes(count, median_length)]
+
+
+WORKLOADS = [
+    Workload("decode/chat", decodes(64, 1000)),
+    Workload("decode/chat-large", decodes(256, 1000)),
+    Workload("decode/page-1", decodes(64, 1000), page_size=1),
+    Workload("decode/page-256", decodes(64, 1000), page_size=256),
+    Workload("decode/long", decodes(32, 10_000)),
+    Workload("decode/one-128k", [(1, 131_072)]),
+    Workload("decode/no-gqa", decodes(16, 2000), heads_kv=32),
+    Workload("decode/group-7", decodes(64, 2000), heads_q=28, heads_kv=4),
+    Workload("decode/head-256", decodes(32, 1000), heads_q=16, head_dim=256),
+    Workload("decode/speculative", decodes(64, 1000, new_tokens=4)),
+    Workload("small/one-request", [(1, 1024)]),
+    Workload("small/chat-8", decodes(8, 1000)),
+    Workload("small/one-kv-head", decodes(32, 1000), heads_q=8, heads_kv=1),
+    Workload("mixed/chat-512", [*decodes(128, 1000), (512, 1024)]),
+    Workload("mixed/chat-2048", [*decodes(256, 1000), (1200, 1200), (848, 848)]),
+    Workload("mixed/long-512", [*decodes(32, 10_000), (512, 8192)]),
+    Workload("prefill/chat", prompts(8, 1000)),
+    Workload("prefill/one-8k", [(8192, 8192)]),
+    Workload("prefill/page-256", prompts(8, 2000), page_size=256),
+    Workload("prefill/chunk-after-32k", [(2048, 34_816)]),
+]
