@@ -2,13 +2,22 @@
 set(dtypes half_t bfloat16_t)
 set(head_sizes 64_64 128_128 192_128 192_192 256_256)
 
+# A regular expression that picks instantiations by name, for quick builds.
 set(filter "$ENV{ATOMATTN_KERNELS}")
+
+find_program(CMAKE_CUDA_COMPILER NAMES $ENV{CUDACXX} nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda
+             PATH_SUFFIXES bin)
+if(NOT CMAKE_CUDA_COMPILER)
+  message(FATAL_ERROR "The kernels need nvcc, which was not found. Install the CUDA toolkit and put nvcc on PATH or "
+                      "set CUDA_HOME, or build without kernels by setting ATOMATTN_ARCHS=none.")
+endif()
+enable_language(CUDA)
+find_package(CUDAToolkit REQUIRED)
 
 execute_process(
   COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; print(u.find_spec('cutlass_library').origin)"
   OUTPUT_VARIABLE cutlass_init OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 cmake_path(REPLACE_FILENAME cutlass_init source/include OUTPUT_VARIABLE cutlass_include)
-find_package(CUDAToolkit REQUIRED)
 
 function(add_kernels target cuda_architectures)
   add_library(${target} OBJECT ${ARGN})
@@ -40,7 +49,7 @@ function(add_attention_kernels arch cuda_architectures)
 endfunction()
 
 list(TRANSFORM ATOMATTN_ARCHS APPEND -real OUTPUT_VARIABLE every_architecture)
-add_kernels(portable_kernels "${every_architecture}" cpp/planner.cu)
+add_kernels(portable_kernels "${every_architecture}" cpp/planner.cu cpp/ops.cu)
 if(90 IN_LIST ATOMATTN_ARCHS)
   add_attention_kernels(90 90a-real forward)
 endif()

@@ -1,0 +1,129 @@
+"""Merging attention results over disjoint sets of keys."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from atomattn import _C, backends, checks
+from atomattn.params.ops import merge_params
+
+
+def merge_states(outs: Sequence[Tensor], lses: Sequence[Tensor], *, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Returns the output and the LSE over all the parts' keys. Differentiable.
+
+    The parts are packed (outs [T, H, D] with lses [H, T]) or dense ([B, H, S, D] with [B, H, S]). An infinite LSE
+    marks a row without keys, whose output is ignored even if it is NaN. A row without keys in any part gets the
+    output 0 and the LSE -inf. `out` may be one of `outs`, but must not otherwise overlap an input.
+    """
+    _check(outs, lses, out)
+    inputs = (*outs, *lses) if out is None else (*outs, *lses, out)
+    if not (torch.is_grad_enabled() and any(x.requires_grad for x in inputs)):
+        return _merge(outs, lses, out)
+
+    if out is not None:
+        # Backward needs each part as it was before `out` overwrote it.
+        outs = [part.clone() if part.untyped_storage() is out.untyped_storage() else part for part in outs]
+    merged, lse = _Merge.apply(*outs, *lses)  # type: ignore[no-untyped-call]
+    return merged if out is None else out.copy_(merged), lse
+
+
+def _check(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | None) -> None:
+    for name, parts in (("outs", outs), ("lses", lses)):
+        if not isinstance(parts, Sequence):
+            raise TypeError(f"{name} must be a list or tuple of tensors, not {type(parts).__name__}")
+    if not outs or len(outs) != len(lses):
+        raise ValueError(f"outs and lses must have the same length of at least 1, not {len(outs)} and {len(lses)}")
+
+    dense = isinstance(outs[0], Tensor) and outs[0].dim() >= 4
+    dims = ("batch", "heads", "tokens", "head_size") if dense else ("tokens", "heads", "head_size")
+    first = checks.tensor("outs[0]", outs[0], *dims)
+    sizes = dict(zip(dims, first.shape, strict=True))
+    lse_sizes = {dim: sizes[dim] for dim in (dims[:-1] if dense else ("heads", "tokens"))}
+    first_lse = checks.tensor("lses[0]", lses[0], *lse_sizes, device=first.device)
+    for dim, size in sizes.items():
+        checks.whole(f"outs' {dim.replace('_', ' ')}", size, 1 if dim == "head_size" else 0)
+
+    wide_dtypes = (torch.float32,) if backends.choose(first.device) == "cute" else (torch.float32, torch.float64)
+    for name, dtype, allowed in (
+        ("outs", first.dtype, (torch.float16, torch.bfloat16, *wide_dtypes)),
+        ("lses", first_lse.dtype, wide_dtypes),
+    ):
+        if dtype not in allowed:
+            raise TypeError(f"{name} must have the dtype {' or '.join(map(str, allowed))}, not {dtype}")
+
+    for index, (part, lse) in enumerate(zip(outs, lses, strict=True)):
+        checks.like(f"outs[{index}]", part, first, **sizes)
+        checks.like(f"lses[{index}]", lse, first_lse, **lse_sizes)
+    if out is not None:
+        checks.writable("out", checks.like("out", out, first, **sizes))
+
+
+def _merge(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | None) -> tuple[Tensor, Tensor]:
+    out = torch.empty_like(outs[0]) if out is None else out
+    merge_into = _merge_with_kernel if out.is_cuda else _merge_with_torch
+    return out, merge_into(outs, lses, out)
+
+
+def _merge_with_kernel(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor) -> Tensor:
+    most = _C.MAX_MERGE_PARTS
+    while len(outs) > most:
+        # The running result stays in float32, so that the output is rounded once.
+        running = out.new_empty(out.shape, dtype=torch.float32)
+        running_lse = _merge_with_kernel(outs[:most], lses[:most], running)
+        outs, lses = [running, *outs[most:]], [running_lse, *lses[most:]]
+    lse = lses[0].new_empty(lses[0].shape)
+    device = out.get_device()
+    _C.merge_states(merge_params(outs, lses, out, lse), device, torch._C._cuda_getCurrentRawStream(device))
+    torch.autograd.graph.increment_version(out)
+    return lse
+
+
+def _merge_with_torch(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor) -> Tensor:
+    weights, lse = _weigh(lses)
+    terms = (_per_row(weight) * _live_rows(*part) for weight, *part in zip(weights, outs, lses, strict=True))
+    out.copy_(sum(terms, start=lse.new_zeros(())))
+    return lse
+
+
+def _weigh(lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Each part's share of each row, stacked, and the merged LSE."""
+    logits = torch.stack(list(lses))
+    empty = logits.isinf()
+    no_keys = empty.all(0)
+    # Rows without keys are computed on zeros and replaced afterwards, which keeps NaN out of every derivative.
+    logits = logits.masked_fill(empty, -torch.inf).masked_fill(no_keys, 0)
+    return logits.softmax(0).masked_fill(empty, 0), logits.logsumexp(0).masked_fill(no_keys, -torch.inf)
+
+
+def _per_row(values: Tensor) -> Tensor:
+    """Turns a tensor in the LSE's layout into one that broadcasts over the output."""
+    return (values.T if values.dim() == 2 else values).unsqueeze(-1)
+
+
+def _live_rows(out: Tensor, lse: Tensor) -> Tensor:
+    return out.masked_fill(_per_row(lse).isinf(), 0)
+
+
+class _Merge(torch.autograd.Function):
+    """Takes the outs and then the lses, one argument each."""
+
+    @staticmethod
+    def forward(ctx: Any, *states: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(*states)
+        ctx.parts = len(states) // 2
+        return _merge(states[: ctx.parts], states[ctx.parts :], None)
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor, ...]:
+        states = ctx.saved_tensors
+        outs, lses = states[: ctx.parts], states[ctx.parts :]
+        weights, _ = _weigh(lses)
+        grad_out = grad_out.to(torch.promote_types(grad_out.dtype, weights.dtype))
+        grad_outs = [_per_row(weight) * grad_out for weight in weights]
+
+        grad_weights = torch.stack([(grad_out * _live_rows(*part)).sum(-1) for part in zip(outs, lses, strict=True)])
+        grad_weights = grad_weights.mT if grad_out.dim() == 3 else grad_weights
+        grad_lses = weights * (grad_weights - (weights * grad_weights).sum(0) + grad_lse)
+        return *grad_outs, *grad_lses
