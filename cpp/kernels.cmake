@@ -57,3 +57,5 @@ endif()
 list(JOIN ATOMATTN_ARCHS "," arch_list)
 target_compile_definitions(_C PRIVATE "ATOMATTN_ARCHS=${arch_list}")
 target_link_libraries(_C PRIVATE CUDA::cudart_static)
+# The module only links the kernels, which carry their own architectures.
+set_target_properties(_C PROPERTIES CUDA_ARCHITECTURES OFF)
