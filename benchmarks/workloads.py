@@ -56,7 +56,8 @@ class Inputs:
 
         self.page_counts = [math.ceil(kv_len / workload.page_size) for kv_len in workload.kv_lens]
         self.page_ids = torch.randperm(sum(self.page_counts), dtype=torch.int32, device=device)
-        self.block_table = torch.nn.utils.rnn.pad_sequence(list(self.page_ids.split(self.page_counts)), True)
+        rows = list(torch.split(self.page_ids, self.page_counts))
+        self.block_table = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
 
         shape = (len(self.page_ids), workload.page_size, workload.heads_kv, workload.head_dim)
         self.caches: list[tuple[Tensor, Tensor]] = [

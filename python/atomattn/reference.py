@@ -69,9 +69,10 @@ def attention(
     positions = torch.arange(num_rows, device=q.device) + offset
     block_rows = max(1, _SCORES_PER_BLOCK // max(1, batch * heads * num_keys))
 
+    row_blocks = zip(torch.split(q, block_rows, 2), torch.split(positions, block_rows), strict=True)
     blocks = [
         _attend(q_block, k, v, _visible_keys(block_positions, num_keys, causal, window), scale)
-        for q_block, block_positions in zip(q.split(block_rows, 2), positions.split(block_rows), strict=True)
+        for q_block, block_positions in row_blocks
     ]
     out, lse = (torch.cat(parts, 2) for parts in zip(*blocks, strict=True))
     return (out, lse) if return_lse else out
