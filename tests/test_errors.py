@@ -2,10 +2,12 @@
 
 import math
 
-import atomattn
 import pytest
 import torch
 from batches import make_batch
+
+import atomattn
+from atomattn import _C, backends
 
 REQUESTS = [(1, 40), (5, 20)]
 
@@ -37,13 +39,13 @@ METADATA_FAULTS = [
     ("cu_seqlens_q", torch.Tensor.tolist, "tensor"),
     ("cu_seqlens_q", torch.Tensor.float, "dtype"),
     ("cu_seqlens_q", lambda x: x[None], "shape"),
-    ("cu_seqlens_q", lambda x: x[1:], "3"),
+    ("cu_seqlens_q", lambda x: x[1:], "batch"),
     ("kv_lens", torch.Tensor.short, "dtype"),
     ("kv_lens", lambda x: x[0], "shape"),
     ("kv_lens", elsewhere, "device"),
     ("block_table", torch.Tensor.float, "dtype"),
     ("block_table", torch.Tensor.flatten, "shape"),
-    ("block_table", lambda x: x[:1], "2"),
+    ("block_table", lambda x: x[:1], "batch"),
 ]
 
 
@@ -57,7 +59,7 @@ METADATA_FAULTS = [
     ("head_dim", lambda _: 264, "256"),
     ("head_dim", lambda _: 576, "MLA"),
     ("head_dim_v", lambda _: 60, "multiple of 8"),
-    ("head_dim_v", lambda _: 136, "128"),
+    ("head_dim_v", lambda _: 264, "256"),
     ("page_size", lambda _: 0, "at least 1"),
     ("window", lambda _: 128, "pair"),
     ("window", lambda _: (1, 2, 3), "pair"),
@@ -76,6 +78,20 @@ def test_plan(batch, argument, spoil, word):
 def test_gpu_backend_refuses_cpu_tensors():
     with refusal("backend", "CUDA"):
         make_batch(REQUESTS, "cpu").plan(backend="cute")
+
+
+@pytest.mark.parametrize(
+    ("capability", "advice"),
+    [((7, 5), "older than sm80"), ((9, 0), "ATOMATTN_ARCHS=90 pip install")],
+    ids=["old", "unbuilt"],
+)
+def test_gpu_without_kernels_is_refused_with_advice(monkeypatch, capability, advice):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(_C, "archs", [])
+    # The verdict on a real GPU may be remembered from an earlier test.
+    imagined_gpu = torch.device("cuda", torch.cuda.device_count())
+    with pytest.raises(RuntimeError, match=advice):
+        backends.choose(imagined_gpu)
 
 
 @faults(*METADATA_FAULTS, ("block_table", elsewhere, "device"), ("block_table", lambda x: x.repeat(1, 2), "columns"))
@@ -114,7 +130,7 @@ def test_refused_update_leaves_the_plan_as_it_was(batch, device):
     ("v_cache", lambda x: x[:, :8], "page size"),
     ("v_cache", lambda x: x[..., :64], "head size"),
     ("v_cache", elsewhere, "device"),
-    ("plan", lambda _: None, "Plan"),
+    ("plan", lambda _: None, "NoneType"),
     ("out", torch.Tensor.half, "dtype"),
     ("out", lambda x: x[1:], "tokens"),
     ("out", lambda x: x[..., :64], "head size"),

@@ -4,10 +4,12 @@ import math
 import random
 from dataclasses import replace
 
-import atomattn
 import pytest
 import torch
 from batches import make_batch
+from views import VIEWS, gaps_are_untouched
+
+import atomattn
 
 # With the default 4 query heads for each KV head, these straddle the 8, 16 and 32 rows of narrow atoms and the 128
 # rows of a wide one, and end on both sides of page and key tile boundaries.
@@ -57,6 +59,10 @@ class TestShapes:
 
     @pytest.mark.parametrize("sizes", [(64, 8), (128, 64), (136, 120), (192, 128), (192, 136), (256, 128)], ids=str)
     def test_narrower_v(self, device, sizes):
+        check_random_batch(MIXED, device, head_dim=sizes[0], head_dim_v=sizes[1])
+
+    @pytest.mark.parametrize("sizes", [(64, 128), (128, 136), (8, 256)], ids=str)
+    def test_wider_v(self, device, sizes):
         check_random_batch(MIXED, device, head_dim=sizes[0], head_dim_v=sizes[1])
 
     @pytest.mark.parametrize("head_dim", [128, 256])
@@ -290,16 +296,6 @@ def nan_like(tensor, *shape):
     return tensor.new_full(shape, math.nan)
 
 
-# Each makes a NaN-filled view with the shape of a [T,H,D] tensor.
-ROW_VIEWS = {
-    "fused-qkv": lambda x, t, h, d: nan_like(x, t, h + 4, d)[:, 2 : h + 2],
-    "heads-first": lambda x, t, h, d: nan_like(x, h, t, d).transpose(0, 1),
-    "every-other-token": lambda x, t, h, d: nan_like(x, 2 * t, h, d)[::2],
-    "misaligned-start": lambda x, t, h, d: nan_like(x, t * h * d + 1)[1:].view(t, h, d),
-    "misaligned-rows": lambda x, t, h, d: nan_like(x, t, h, d + 3)[..., :d],
-    "strided-last-dim": lambda x, t, h, d: nan_like(x, t, h, 2 * d)[..., ::2],
-}
-
 # Each makes NaN-filled views (k, v) with the shape of an [NB,P,Hk,D] cache.
 CACHE_VIEWS = {
     "vllm-nhd": lambda x, n, p, h, d: nan_like(x, n, p, h, 2 * d).chunk(2, 3),
@@ -314,22 +310,25 @@ CACHE_VIEWS = {
 
 
 class TestViews:
-    @pytest.mark.parametrize("view", ROW_VIEWS)
+    @pytest.mark.parametrize("view", VIEWS)
     def test_q(self, device, view):
         batch = make_batch(MIXED, device)
-        q = ROW_VIEWS[view](batch.q, *batch.q.shape).copy_(batch.q)
-        batch.check(*replace(batch, q=q).attend())
+        batch.check(*replace(batch, q=VIEWS[view](batch.q)).attend())
+
+    def test_q_sliced_from_fused_qkv(self, device):
+        batch = make_batch(MIXED, device)
+        qkv = torch.cat([batch.q, nan_like(batch.q, len(batch.q), 4, 128)], 1)
+        batch.check(*replace(batch, q=qkv[:, :8]).attend())
 
     @kinds_of_batch
-    @pytest.mark.parametrize("view", ROW_VIEWS)
+    @pytest.mark.parametrize("view", VIEWS)
     def test_out(self, device, view, requests):
         batch = make_batch(requests, device, head_dim=72, tokens=180)
-        out = ROW_VIEWS[view](batch.q, *batch.q.shape)
+        out = VIEWS[view](torch.full_like(batch.q, math.nan))
         returned, lse = batch.attend(out=out)
         assert returned is out
         batch.check(out, lse)
-        whole_storage = out.new_empty(0).set_(out.untyped_storage())
-        assert whole_storage.isfinite().sum() == out.numel()
+        assert gaps_are_untouched(out)
 
     @kinds_of_page
     @pytest.mark.parametrize("view", CACHE_VIEWS)
@@ -392,6 +391,12 @@ class TestViews:
 class TestPlan:
     def test_backend_follows_the_device(self, device):
         assert make_batch(MIXED, device).plan().backend == {"cpu": "torch", "cuda": "cute"}[device.type]
+
+    def test_torch_backend_runs_on_any_device_when_named(self, device):
+        batch = make_batch(MIXED, device)
+        plan = batch.plan(backend="torch")
+        assert plan.backend == "torch"
+        batch.check(*batch.attend(plan))
 
     def test_summary_follows_updates(self, device):
         plan = make_batch(MIXED, device).plan()
