@@ -5,10 +5,11 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import atomattn
 import torch
 from torch import Tensor
 from workloads import Inputs
+
+import atomattn
 
 # One layer's attention, given its K and V caches.
 Call = Callable[[Tensor, Tensor], Tensor]

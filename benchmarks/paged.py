@@ -13,11 +13,12 @@ import statistics
 import sys
 
 import torch
-from atomattn import reference
 from contenders import ATOMATTN, PEERS, Contender
 from timing import time_calls
 from tqdm import tqdm
 from workloads import WORKLOADS, Inputs, Workload
+
+from atomattn import reference
 
 # For each contender that ran, its microseconds, or None if its result was wrong.
 Times = dict[Contender, float | None]

@@ -6,8 +6,9 @@ import sys
 import time
 from collections.abc import Callable
 
-import atomattn
 import torch
+
+import atomattn
 from atomattn import reference
 
 # (new tokens, KV length including them): decodes, a speculative decode, a new prompt and a later chunk of another.

@@ -5,6 +5,7 @@ output, and an absolute measure would let its faults hide behind the large outpu
 """
 
 import torch
+
 from atomattn import reference
 
 # Plain PyTorch can be exact by luck. For the 16-bit types the floor is half the largest error of one rounding.

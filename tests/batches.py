@@ -5,9 +5,10 @@ import itertools
 import math
 from dataclasses import dataclass
 
-import atomattn
 import torch
 from accuracy import assert_accurate_paged
+
+import atomattn
 
 
 @contextlib.contextmanager

@@ -4,8 +4,9 @@ import math
 
 import pytest
 import torch
-from atomattn import reference
 from batches import make_batch
+
+from atomattn import reference
 
 
 @pytest.fixture

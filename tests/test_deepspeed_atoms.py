@@ -5,10 +5,11 @@ import random
 import struct
 from dataclasses import replace
 
-import atomattn
 import pytest
 import torch
 from batches import dirty_memory, make_batch
+
+import atomattn
 
 REQUESTS = [(1, 200), (332, 960), (1, 1), (5, 64), (128, 128), (2, 129)]
 # block_idx_list, q_start_idx, q_len, kv_blocks, total_extent, global_q_idx, and a field that is never initialised.

@@ -3,10 +3,11 @@
 import math
 from dataclasses import replace
 
-import atomattn
 import pytest
 import torch
 from batches import make_batch
+
+import atomattn
 
 pytestmark = pytest.mark.cuda
 

@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from atomattn import reference
 from batches import make_batch
+
+from atomattn import reference
 
 
 def random_qkv(rows, keys, heads=(4, 2), head_dim=8, head_dim_v=6):
