@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 MAX_HEAD_DIM = 256
+MAX_KV_HEADS = 2**15 - 1
 MAX_LENGTH = 2**30 - 1
 
 Window = tuple[int, int]
@@ -35,11 +36,18 @@ def like(name: str, value: object, model: Tensor, **sizes: int | None) -> Tensor
     """Checks for the dtype and device of `model`, and for each named size that is not None."""
     checked = tensor(name, value, *sizes, device=model.device)
     if checked.dtype != model.dtype:
-        raise TypeError(f"{name} must have the dtype {model.dtype}, not {checked.dtype}")
+        remark = " (FP8 is not supported)" if checked.is_floating_point() and checked.itemsize == 1 else ""
+        raise TypeError(f"{name} must have the dtype {model.dtype}, not {checked.dtype}{remark}")
     for (dim, expected), actual in zip(sizes.items(), checked.shape, strict=True):
         if expected is not None and actual != expected:
             raise ValueError(f"{name} must have {dim.replace('_', ' ')} = {expected}, not {actual}")
     return checked
+
+
+def caches(q: Tensor, k: tuple[str, Tensor], v: tuple[str, Tensor], page_size: int, heads: int, head_dim_v: int) -> None:
+    """Checks a named pair of paged caches against q."""
+    pages = like(*k, q, pages=None, page_size=page_size, heads=heads, head_size=q.shape[2]).shape[0]
+    like(*v, q, pages=whole(f"{k[0]}'s pages", pages, 0, 2**31 - 1), page_size=page_size, heads=heads, head_size=head_dim_v)
 
 
 def writable(name: str, value: Tensor) -> None:
@@ -55,6 +63,12 @@ def whole(name: str, value: object, least: int, most: int | None = MAX_LENGTH) -
     if number < least or (most is not None and number > most):
         raise ValueError(f"{name} must be at least {least}{f' and at most {most}' if most else ''}, not {number}")
     return number
+
+
+def flag(name: str, value: object) -> bool:
+    if isinstance(value, Tensor) or value not in (True, False):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
 
 
 def head_size(name: str, value: object) -> int:
@@ -77,7 +91,9 @@ def window(value: Sequence[int] | None) -> Window:
         return -1, -1
     if not isinstance(value, Sequence) or len(value) != 2:
         raise TypeError(f"window must be a pair (left, right), not {value!r}; a model's window of W is (W - 1, 0)")
-    return whole("window's left side", value[0], -1, None), whole("window's right side", value[1], -1, None)
+    left, right = whole("window's left side", value[0], -1, None), whole("window's right side", value[1], -1, None)
+    # No key is further than this from a query.
+    return min(left, 2 * MAX_LENGTH), min(right, 2 * MAX_LENGTH)
 
 
 def scale(name: str, value: float | None, head_dim: int) -> float:

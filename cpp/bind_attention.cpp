@@ -1,0 +1,149 @@
+#include <pybind11/stl.h>
+
+#include <numbers>
+
+#include "atomattn/plan/dense.h"
+#include "atomattn/plan/on_host.h"
+#include "atomattn/tiles.h"
+#include "bind.h"
+#include "launchers.h"
+#include "registry.h"
+
+namespace py = pybind11;
+
+namespace atomattn {
+namespace {
+
+void bind_forward_params(py::module_& module) {
+  auto params = bind_struct<ForwardParams>(module, "ForwardParams");
+#define FIELD(name) ATOMATTN_FIELD(params, name)
+  FIELD(q_ptr), FIELD(q_batch_stride), FIELD(q_row_stride), FIELD(q_head_stride);
+  FIELD(k_ptr), FIELD(k_batch_stride), FIELD(k_row_stride), FIELD(k_head_stride);
+  FIELD(v_ptr), FIELD(v_batch_stride), FIELD(v_row_stride), FIELD(v_head_stride);
+  FIELD(o_ptr), FIELD(o_batch_stride), FIELD(o_row_stride), FIELD(o_head_stride);
+  FIELD(softmax_lse_ptr), FIELD(b), FIELD(total_q), FIELD(h), FIELD(h_k), FIELD(h_h_k_ratio);
+  FIELD(d), FIELD(d_rounded), FIELD(dv), FIELD(dv_rounded), FIELD(num_pages), FIELD(page_size), FIELD(box_rows);
+  FIELD(scale_softmax), FIELD(scale_softmax_log2), FIELD(window_size_left), FIELD(window_size_right);
+  FIELD(is_causal), FIELD(is_bf16), FIELD(atoms), FIELD(num_atoms), FIELD(schedule), FIELD(covered);
+  FIELD(oaccum_ptr), FIELD(partial_stats), FIELD(arrivals), FIELD(num_sm);
+  FIELD(tile_rows), FIELD(tile_keys), FIELD(is_paged), FIELD(block_table), FIELD(causal_offset), FIELD(num_splits);
+  FIELD(partial_stride), FIELD(section_heads), FIELD(draws), FIELD(num_counters), FIELD(workspace);
+  FIELD(debug_flags), FIELD(trace);
+#undef FIELD
+
+  auto tile = py::class_<ForwardTile>(module, "ForwardTile");
+  tile.def_readonly("head_dim", &ForwardTile::head_dim).def_readonly("head_dim_v", &ForwardTile::head_dim_v);
+  tile.def_readonly("rows", &ForwardTile::rows).def_readonly("keys", &ForwardTile::keys);
+  module.def("forward_tile", &forward_tile);
+}
+
+void bind_plan_params(py::module_& module) {
+  py::class_<Rates>(module, "Rates")
+      .def_readwrite("sm_flops_per_us", &Rates::sm_flops_per_us)
+      .def_readwrite("sm_bytes_per_us", &Rates::sm_bytes_per_us)
+      .def_readwrite("bytes_per_us", &Rates::bytes_per_us)
+      .def("set_tune", [](Rates& r, std::vector<float> v) { std::copy(v.begin(), v.end(), r.tune); });
+
+  auto params = bind_struct<PlanParams>(module, "PlanParams");
+#define FIELD(name) ATOMATTN_FIELD(params, name)
+  FIELD(max_requests), FIELD(max_tokens), FIELD(max_columns), FIELD(h_k), FIELD(h_h_k_ratio);
+  FIELD(is_paged), FIELD(d_rounded), FIELD(dv_rounded), FIELD(page_size), FIELD(box_rows), FIELD(tile_rows), FIELD(tile_keys);
+  FIELD(window_size_left), FIELD(window_size_right), FIELD(is_causal), FIELD(num_sm), FIELD(rates), FIELD(workspace);
+#undef FIELD
+
+  auto batch = bind_struct<Batch>(module, "Batch");
+#define FIELD(name) ATOMATTN_FIELD(batch, name)
+  FIELD(num_requests), FIELD(cu_seqlens_q), FIELD(kv_lens), FIELD(block_table), FIELD(block_table_row_stride);
+  FIELD(num_columns), FIELD(cu_seqlens_k), FIELD(deepspeed_atoms);
+#undef FIELD
+
+  auto workspace = py::class_<plan::Workspace>(module, "Workspace").def(py::init<const PlanParams&>());
+#define FIELD(name) ATOMATTN_FIELD(workspace, name)
+  FIELD(bytes), FIELD(max_atoms), FIELD(schedule), FIELD(atoms), FIELD(covered), FIELD(arrivals);
+  FIELD(block_table), FIELD(partial_stats), FIELD(partial_out);
+#undef FIELD
+}
+
+// Read-only views of a plan, for the torch backend and for summaries.
+void bind_atoms(py::module_& module) {
+  auto request = py::class_<Request>(module, "Request");
+#define FIELD(name) ATOMATTN_FIELD(request, name)
+  FIELD(first_page), FIELD(batch), FIELD(first_token), FIELD(first_position), FIELD(first_key), FIELD(num_keys);
+  FIELD(num_tokens);
+#undef FIELD
+
+  auto atom = py::class_<Atom>(module, "Atom").def_property_readonly("is_narrow", &Atom::is_narrow);
+#define FIELD(name) ATOMATTN_FIELD(atom, name)
+  FIELD(request), FIELD(first_row), FIELD(num_rows), FIELD(kv_head), FIELD(key_begin), FIELD(key_end);
+  FIELD(part), FIELD(num_parts), FIELD(first_partial);
+#undef FIELD
+
+  // The chains of atoms that CTAs start with or draw. Both addresses are the host's.
+  module.def("read_chains", [](uintptr_t schedule_address, uintptr_t atoms_address) {
+    const auto* atoms = reinterpret_cast<const Atom*>(atoms_address);
+    std::vector<std::vector<Atom>> chains(reinterpret_cast<const Schedule*>(schedule_address)->narrow.end);
+    for (size_t head = 0; head < chains.size(); ++head) {
+      for (int index = int(head); index != kNoAtom; index = atoms[index].next) chains[head].push_back(atoms[index]);
+    }
+    return chains;
+  });
+
+  module.def("dense_atom", &plan::dense_atom);
+
+  // The ids of the pages that hold an atom's keys.
+  module.def("read_pages", [](const ForwardParams& params, const Atom& atom) {
+    const auto* pages = reinterpret_cast<const int32_t*>(reinterpret_cast<uintptr_t>(params.block_table) + 4 * atom.request.first_page);
+    if (atom.key_begin == atom.key_end) return std::vector<int>();
+    return std::vector<int>(pages + atom.key_begin / params.page_size, pages + divide_up(atom.key_end, params.page_size));
+  });
+
+  // The first and one past the last of an atom's keys, for each of its rows.
+  module.def("visible_keys", [](const ForwardParams& params, const Atom& atom) {
+    std::pair<std::vector<int>, std::vector<int>> ends;
+    for (int row = atom.first_row; row < atom.first_row + atom.num_rows; ++row) {
+      const Interval keys = Band::of(params).visible(atom, row / params.h_h_k_ratio);
+      ends.first.push_back(keys.begin);
+      ends.second.push_back(keys.end);
+    }
+    return ends;
+  });
+}
+
+// Follows a workspace that has moved by `distance` bytes.
+template <class... T>
+void move_pointers(uintptr_t distance, T*&... pointers) {
+  ((pointers = pointers ? reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(pointers) + distance) : nullptr), ...);
+}
+
+// Params are built once for each layout. A call brings only what changes.
+void forward(const ForwardParams& layout, uintptr_t q, uintptr_t k, uintptr_t v, uintptr_t out, uintptr_t lse,
+             uintptr_t workspace, double scale, int device, uintptr_t stream) {
+  ForwardParams params = layout;
+  move_pointers(workspace - reinterpret_cast<uintptr_t>(layout.workspace), params.atoms, params.schedule, params.block_table,
+                params.covered, params.draws, params.oaccum_ptr, params.partial_stats, params.arrivals);
+  params.q_ptr = reinterpret_cast<const void*>(q);
+  params.k_ptr = reinterpret_cast<const void*>(k);
+  params.v_ptr = reinterpret_cast<const void*>(v);
+  params.o_ptr = reinterpret_cast<void*>(out);
+  params.softmax_lse_ptr = reinterpret_cast<float*>(lse);
+  params.scale_softmax = float(scale);
+  params.scale_softmax_log2 = float(scale * std::numbers::log2e);
+  launch_kernel(params, device, stream);
+}
+
+}  // namespace
+
+void bind_attention(py::module_& module) {
+  bind_forward_params(module);
+  bind_plan_params(module);
+  bind_atoms(module);
+  module.attr("NARROW_ROWS") = kNarrowRows;
+  module.attr("MAX_MATH_WARPS") = plan::kMaxMathWarps;
+  module.def("forward", &forward);
+  module.def("plan_on_host", &plan::plan_on_host);
+#ifdef ATOMATTN_ARCHS
+  module.def("plan_on_device", &plan_on_device);
+#endif
+}
+
+}  // namespace atomattn

@@ -1,0 +1,12 @@
+// What the bindings call in the CUDA sources.
+#pragma once
+
+#include <cstdint>
+
+#include "atomattn/params.h"
+
+namespace atomattn {
+
+void plan_on_device(const PlanParams& params, const Batch& batch, int device, uintptr_t stream);
+
+}  // namespace atomattn

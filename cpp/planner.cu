@@ -1,0 +1,11 @@
+#include "atomattn/plan/on_device.cuh"
+#include "launchers.h"
+
+namespace atomattn {
+
+void plan_on_device(const PlanParams& params, const Batch& batch, int device, uintptr_t stream) {
+  const DeviceGuard guard(device);
+  plan::launch_planner(params, batch, reinterpret_cast<cudaStream_t>(stream));
+}
+
+}  // namespace atomattn

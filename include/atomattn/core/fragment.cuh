@@ -1,0 +1,84 @@
+// Views of tensor-core accumulators as (query row, column), so that masks and softmax are written once.
+#pragma once
+
+#include <cutlass/numeric_conversion.h>
+
+#include <cute/tensor.hpp>
+
+#include "atomattn/portable.h"
+
+namespace atomattn {
+
+using cute::_;
+using cute::Int;
+using cute::Layout;
+using cute::Shape;
+using cute::Stride;
+
+inline constexpr unsigned kAllLanes = 0xffffffffu;
+
+CUTE_DEVICE int lane_id() { return threadIdx.x % 32; }
+
+// Tells the compiler that all lanes hold this value, which keeps it in a uniform register.
+CUTE_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// Stops the compiler from hoisting what follows from this value out of a loop, where it would hold registers.
+CUTE_DEVICE int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+CUTE_DEVICE int warp_id() { return uniform(threadIdx.x / 32); }
+
+// In both views a thread holds two rows, and `kRun` adjacent columns out of every eight.
+
+// Query rows are the product's M: a warp has 16 rows, and four lanes share each.
+struct RowsAsM {
+  static constexpr int kRun = 2, kLowLaneBit = 1, kHighLaneBit = 2;
+  static CUTE_DEVICE int row(int r) { return lane_id() / 4 + 8 * r; }
+  static CUTE_DEVICE int first_column() { return lane_id() % 4 * 2; }
+
+  template <class Fragment>
+  static CUTE_DEVICE auto view(Fragment& fragment) {
+    using Groups = Int<decltype(size(fragment))::value / 4>;
+    return make_tensor(fragment.data(), Layout<Shape<Int<2>, Shape<Int<2>, Groups>>, Stride<Int<2>, Stride<Int<1>, Int<4>>>>{});
+  }
+};
+
+// Query rows are the product's N: a warp has 8 rows, and eight lanes share each.
+struct RowsAsN {
+  static constexpr int kRun = 1, kLowLaneBit = 4, kHighLaneBit = 16;
+  static CUTE_DEVICE int row(int r) { return lane_id() % 4 * 2 + r; }
+  static CUTE_DEVICE int first_column() { return lane_id() / 4; }
+
+  template <class Fragment>
+  static CUTE_DEVICE auto view(Fragment& fragment) {
+    return make_tensor(fragment.data(), Layout<Shape<Int<2>, Int<decltype(size(fragment))::value / 2>>>{});
+  }
+};
+
+template <class View, class Combine>
+CUTE_DEVICE float reduce_row(float value, Combine combine) {
+  CUTE_UNROLL
+  for (int bit = View::kLowLaneBit; bit <= View::kHighLaneBit; bit *= 2) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, bit));
+  }
+  return value;
+}
+
+// Two values rounded to 16 bits, in one register.
+template <class Element>
+CUTE_DEVICE uint32_t pack(float low, float high) {
+  const auto pair = cutlass::NumericArrayConverter<Element, float, 2>()(cutlass::Array<float, 2>{low, high});
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+// Rounds an accumulator into an operand that has the same order.
+template <class From, class To>
+CUTE_DEVICE void round_into(const From& from, To& to) {
+  auto pairs = cute::recast<uint32_t>(to);
+  CUTE_UNROLL
+  for (int i = 0; i < size(pairs); ++i) pairs(i) = pack<typename To::value_type>(from(2 * i), from(2 * i + 1));
+}
+
+}  // namespace atomattn

@@ -1,0 +1,68 @@
+// Tiles in shared memory, and how a warp fills them from scattered rows with cp.async.
+#pragma once
+
+#include "atomattn/core/band.h"
+#include "atomattn/core/fragment.cuh"
+
+namespace atomattn {
+
+inline constexpr int kPanelColumns = 64;
+
+// Panels of 64 columns, whose 128-byte rows are swizzled as TMA writes them and as wgmma and ldmatrix read them.
+template <class Element_, int kRows_, int kColumns_>
+struct alignas(1024) SharedTile {
+  using Element = Element_;
+  static constexpr int kRows = kRows_, kColumns = kColumns_, kPanels = kColumns / kPanelColumns;
+
+  Element panels[kPanels][kRows][kPanelColumns];
+
+  // The (row, column) view of some rows. The first must be a multiple of 8.
+  template <int kCount>
+  CUTE_DEVICE auto rows(int first) const {
+    using Plain = Layout<Shape<Int<kCount>, Shape<Int<kPanelColumns>, Int<kPanels>>>,
+                         Stride<Int<kPanelColumns>, Stride<Int<1>, Int<kRows * kPanelColumns>>>>;
+    return make_tensor(cute::make_smem_ptr(panels[0][first]), composition(cute::Swizzle<3, 3, 3>{}, Plain{}));
+  }
+};
+
+// Copies 16 bytes, or writes zeros without reading.
+CUTE_DEVICE void copy_async(uint32_t shared_address, const void* source, bool zeros) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(shared_address), "l"(source), "r"(int(zeros)));
+}
+
+// Copies kCount rows from `first` on, which is a multiple of 8. Lane i brings the address of row first + i, or null for
+// a row of zeros. Columns from `num_columns` on become zeros too.
+template <int kCount, class Tile>
+CUTE_DEVICE void gather_rows(Tile& tile, int first, const typename Tile::Element* address, int num_columns) {
+  using Element = typename Tile::Element;
+  // Eight lanes copy a row, so the warp copies four at a time.
+  const int own_row = lane_id() / 8, column = lane_id() % 8 * 8;
+  const uint32_t missing = __ballot_sync(kAllLanes, !address) >> own_row;
+  const uint32_t target = cute::cast_smem_ptr_to_uint(&tile.panels[0][first + own_row][column ^ own_row * 8]);
+  CUTE_UNROLL
+  for (int row = 0; row < kCount; row += 4) {
+    const auto source = __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(address), row + own_row);
+    CUTE_UNROLL
+    for (int panel = 0; panel < Tile::kPanels; ++panel) {
+      const int offset = panel * kPanelColumns + column;
+      copy_async((target ^ row % 8 * 16) + panel * sizeof(tile.panels[0]) + row * sizeof(tile.panels[0][0]),
+                 reinterpret_cast<const Element*>(source) + offset, (missing >> row & 1) | (offset >= num_columns));
+    }
+  }
+}
+
+// Copies the rows [begin, end), both multiples of 8. `address_of(row)` is as above.
+template <class Tile, class AddressOf>
+CUTE_DEVICE void gather_rows(Tile& tile, Interval rows, int num_columns, AddressOf address_of) {
+  int first = rows.begin;
+  CUTE_NO_UNROLL
+  for (; first + 32 <= rows.end; first += 32) gather_rows<32>(tile, first, address_of(first + lane_id()), num_columns);
+  if (first >= rows.end) return;
+  auto address = reinterpret_cast<uintptr_t>(address_of(first + lane_id()));
+  CUTE_NO_UNROLL
+  for (; first < rows.end; first += 8, address = __shfl_down_sync(kAllLanes, address, 8)) {
+    gather_rows<8>(tile, first, reinterpret_cast<const typename Tile::Element*>(address), num_columns);
+  }
+}
+
+}  // namespace atomattn

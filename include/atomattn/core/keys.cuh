@@ -1,0 +1,53 @@
+// Where a request's keys lie in K and V.
+#pragma once
+
+#include "atomattn/core/rows.cuh"
+
+namespace atomattn {
+
+struct KeyPlace {
+  int page, row;
+
+  CUTE_DEVICE KeyPlace of_lane(int lane) const { return {__shfl_sync(kAllLanes, page, lane), __shfl_sync(kAllLanes, row, lane)}; }
+};
+
+// A key past the request's end is on page -1. Table entries outside a request's keys may be junk, so they are not read.
+CUTE_DEVICE KeyPlace place_of_key(const ForwardArgs& args, const Request& request, int key) {
+  if (!args.is_paged) return {key < request.num_keys ? request.batch : -1, request.first_key + key};
+  int column, row;
+  args.by_page(column, row, key);
+  return {key < request.num_keys ? args.block_table[request.first_page + column] : -1, row};
+}
+
+// Brings page ids into L1, one sector for each lane from that of `first_key` on. While memory is saturated, a miss
+// takes microseconds. An asynchronous copy to an unused word does this without ever holding up the warp.
+CUTE_DEVICE void prefetch_pages(const ForwardArgs& args, const Atom& atom, int first_key, int32_t& unused_shared) {
+  const int column = args.by_page.div(first_key) + 8 * lane_id(), last = args.by_page.div(max(atom.key_end - 1, 0));
+  if (args.is_paged && first_key < atom.key_end && column < last + 8) {
+    cute::SM80_CP_ASYNC_CACHEALWAYS<int32_t>::copy(args.block_table[atom.request.first_page + min(column, last)], unused_shared);
+  }
+}
+
+// K or V in global memory.
+template <class Element>
+struct Cache {
+  const Element* data;
+  int64_t page_stride, row_stride, head_stride;
+  int num_columns;
+
+  static CUTE_DEVICE Cache keys(const ForwardParams& p) {
+    return {static_cast<const Element*>(p.k_ptr), p.k_batch_stride, p.k_row_stride, p.k_head_stride, p.d};
+  }
+  static CUTE_DEVICE Cache values(const ForwardParams& p) {
+    return {static_cast<const Element*>(p.v_ptr), p.v_batch_stride, p.v_row_stride, p.v_head_stride, p.dv};
+  }
+
+  // Null for a key that must read as zeros: one before the atom, after the request, or on a page outside the cache.
+  CUTE_DEVICE const Element* row_of(const ForwardArgs& args, const Atom& atom, int key) const {
+    const auto [page, row] = place_of_key(args, atom.request, key);
+    const bool exists = key >= atom.key_begin && key < atom.request.num_keys && unsigned(page) < unsigned(args.num_pages);
+    return exists ? data + page * page_stride + row * row_stride + atom.kv_head * head_stride : nullptr;
+  }
+};
+
+}  // namespace atomattn

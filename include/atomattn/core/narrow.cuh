@@ -1,0 +1,159 @@
+// The maths of a narrow atom, with mma.sync. Keys are the product's M and 8 query rows its N, so little is padding.
+// Each warp takes its own 16-key slices with its own softmax, and the warps meet once, at the atom's end.
+#pragma once
+
+#include "atomattn/core/gather.cuh"
+#include "atomattn/core/merge.cuh"
+
+namespace atomattn {
+
+inline constexpr int kNarrowWarps = 8;
+inline constexpr int kSliceKeys = 16;
+
+// Warps form 1, 2 or 4 groups of 8 rows. The warps of a group take its slices in turn.
+struct NarrowTeams {
+  int row_groups, warps_per_group;
+
+  explicit CUTE_DEVICE NarrowTeams(int num_rows)
+      : row_groups(num_rows <= 8    ? 1
+                   : num_rows <= 16 ? 2
+                                    : 4),
+        warps_per_group(kNarrowWarps >> row_groups / 2) {}
+
+  CUTE_DEVICE int first_row(int warp) const { return (warp & (row_groups - 1)) * 8; }
+  CUTE_DEVICE int first_slice(int warp) const { return warp >> row_groups / 2; }
+  CUTE_DEVICE int warp_of(int row, int member) const { return row / 8 + member * row_groups; }
+};
+
+// Where the warps meet. The values may overlay a tile that is no longer needed.
+template <int kDv>
+struct NarrowExchange {
+  using Values = float[kNarrowWarps][8][kDv];
+  using Stats = RowStats[kNarrowWarps][8];
+
+  Values& values;
+  Stats& stats;
+
+  // Rows that a warp writes together land in different banks.
+  CUTE_DEVICE float& value(int warp, int row, int column) const { return values[warp][row][column ^ row / 2 * 8]; }
+
+  CUTE_DEVICE PartialRow<kDv> load(int warp, int row) const {
+    PartialRow<kDv> partial{stats[warp][row]};
+    CUTE_UNROLL
+    for (int i = 0; i < partial.kPairs; ++i) partial.pairs[i] = reinterpret_cast<float2&>(value(warp, row, partial.column(i)));
+    return partial;
+  }
+};
+
+template <class Element, int kD, int kDv>
+class NarrowWarp {
+  using Operation = std::conditional_t<std::is_same_v<Element, cutlass::half_t>, cute::SM80_16x8x16_F32F16F16F32_TN,
+                                       cute::SM80_16x8x16_F32BF16BF16F32_TN>;
+  using Mma = decltype(make_tiled_mma(Operation{}));
+
+  template <class T, int... kSizes>
+  using Registers = decltype(cute::make_tensor<T>(Shape<Int<kSizes>...>{}));
+
+  Registers<Element, 4, 1, kD / 16> queries_;
+  Registers<float, 4, kDv / 16, 1> out_;  // transposed, like the scores
+  Scores<RowsAsN> scores_;
+  Softmax<RowsAsN> softmax_;
+
+ public:
+  using Products = Registers<float, 4, 1, 1>;
+  using Weights = Registers<Element, 4, 1>;
+
+  template <class Tile>
+  CUTE_DEVICE NarrowWarp(const ForwardArgs& args, const Atom& atom, const Tile& queries, int first_row)
+      : scores_(scores_of<RowsAsN>(args, atom, first_row)) {
+    const auto copier = make_tiled_copy_B(cute::Copy_Atom<cute::SM75_U32x2_LDSM_N, Element>{}, Mma{});
+    const auto own = copier.get_slice(lane_id());
+    copy(copier, own.partition_S(queries.template rows<8>(first_row)), own.retile_D(queries_));
+    clear(out_);
+  }
+
+  // S^T = K Q^T, for the slice at `row` of the tile.
+  template <class Tile>
+  CUTE_DEVICE Products multiply(const Tile& keys, int row) const {
+    const auto copier = make_tiled_copy_A(cute::Copy_Atom<cute::SM75_U32x4_LDSM_N, Element>{}, Mma{});
+    const auto own = copier.get_slice(lane_id());
+    const auto source = own.partition_S(keys.template rows<kSliceKeys>(row));
+    Products products[2];  // two chains, since each mma waits for the one before it
+    clear(products[0]), clear(products[1]);
+    CUTE_UNROLL
+    for (int k = 0; k < kD / 16; ++k) {
+      Registers<Element, 4 * 2, 1, 1> operand;
+      copy(copier, source(_, _, k), own.retile_D(operand)(_, _, 0));
+      gemm(Mma{}, operand(_, _, 0), queries_(_, _, k), products[k % 2]);
+    }
+    CUTE_UNROLL
+    for (int i = 0; i < size(products[0]); ++i) products[0](i) += products[1](i);
+    return products[0];
+  }
+
+  // P^T = softmax(S^T), for the slice that starts at `first_key`.
+  CUTE_DEVICE Weights weigh(const ForwardArgs& args, Products scores, int first_key) {
+    scores_.apply(args, scores, first_key);
+    softmax_.weigh(scores, scores_.remaining_scale(args)).apply(out_);
+
+    // An accumulator and a B operand hold their 8x8 blocks transposed.
+    Weights weights;
+    round_into(scores, weights);
+    auto blocks = cute::recast<uint32_t>(weights);
+    CUTE_UNROLL
+    for (int i = 0; i < size(blocks); ++i) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(blocks(i)));
+    return weights;
+  }
+
+  // O^T += V^T P.
+  template <class Tile>
+  CUTE_DEVICE void accumulate(const Weights& weights, const Tile& values, int row) {
+    const auto copier = make_tiled_copy_A(cute::Copy_Atom<cute::SM75_U16x8_LDSM_T, Element>{}, Mma{});
+    const auto own = copier.get_slice(lane_id());
+    const auto slice = values.template rows<kSliceKeys>(row);
+    const auto source = own.partition_S(composition(slice, Layout<Shape<Int<kDv>, Int<kSliceKeys>>, Stride<Int<kSliceKeys>, Int<1>>>{}));
+    Registers<Element, 4 * 2, kDv / 16, 1> operand;
+    copy(copier, source, own.retile_D(operand));
+    gemm(Mma{}, operand(_, _, 0), weights, out_);
+  }
+
+  CUTE_DEVICE void publish(const NarrowExchange<kDv>& exchange, int warp) {
+    const auto out = RowsAsN::view(out_);
+    CUTE_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const RowStats stats = softmax_.total(r);
+      if (RowsAsN::first_column() == 0) exchange.stats[warp][RowsAsN::row(r)] = stats;
+      CUTE_UNROLL
+      for (int i = 0; i < size<1>(out); ++i) exchange.value(warp, RowsAsN::row(r), 8 * i + RowsAsN::first_column()) = out(r, i);
+    }
+  }
+};
+
+// After all warps have published, warp w combines rows w, w + 8, ... into the output or into the atom's partial.
+template <class Element, int kDv>
+CUTE_DEVICE void combine_warps(const ForwardArgs& args, const Atom& atom, const NarrowExchange<kDv>& exchange, int warp) {
+  const NarrowTeams teams(atom.num_rows);
+  CUTE_NO_UNROLL
+  for (int row = warp; row < atom.num_rows; row += kNarrowWarps) {
+    PartialRow<kDv> merged = PartialRow<kDv>::empty(), members[kNarrowWarps];
+    CUTE_UNROLL
+    for (int member = 0; member < kNarrowWarps; ++member) {
+      members[member] = member < teams.warps_per_group ? exchange.load(teams.warp_of(row, member), row % 8) : merged;
+    }
+    merged.absorb(members);
+    if (atom.num_parts == 1) {
+      merged.template store_output<Element>(args, place_of(args, atom, row));
+    } else {
+      merged.store_partial(args, partial_of(atom, atom.part, row));
+    }
+  }
+}
+
+template <class Element, int kDv>
+CUTE_DEVICE void merge_narrow_if_last(const ForwardArgs& args, const Atom& atom, int warp) {
+  if (atom.num_parts == 1 || warp >= atom.num_rows || !arrive_last(args, atom, warp)) return;
+  CUTE_NO_UNROLL
+  for (int row = warp; row < atom.num_rows; row += kNarrowWarps) merge_parts<Element, kDv, 1, kDv <= 128 ? 16 : 8>(args, atom, row);
+}
+
+}  // namespace atomattn

@@ -1,0 +1,83 @@
+// The cost model: how the SMs are shared between the two kinds of work, and how finely each kind is cut.
+#pragma once
+
+#include <cmath>
+
+#include "atomattn/plan/workspace.h"
+
+namespace atomattn::plan {
+
+inline constexpr float kWideAtomCost = 0.5f;  // key tiles, to start and finish an atom
+inline constexpr float kWidePartCost = 2.5f;  // key tiles more, to write and merge a partial result
+inline constexpr int kMaxWideParts = 32;
+
+ATOMATTN_HD int bytes_per_key(const PlanParams& params) { return 2 * (params.d_rounded + params.dv_rounded); }
+
+// Keys that cost as much to read as a narrow atom costs to start and finish.
+ATOMATTN_HD int narrow_atom_cost(const PlanParams& params) { return int(params.rates.tune[0]) / bytes_per_key(params); }
+
+struct Strategy {
+  int wide_limit;   // the most key tiles in a wide atom
+  int narrow_ctas;  // CTAs that start on narrow work
+  int rounds;       // narrow segments for each of those; all but the first round wait in the queue
+};
+
+// Below this length, a shorter segment saves less in reading than it adds in merging.
+ATOMATTN_HD float shortest_segment(const PlanParams& params, const Work& work) {
+  const float longest_bytes = float(work.longest_narrow) * bytes_per_key(params);
+  return fmaxf(params.rates.tune[1], sqrtf(longest_bytes * params.rates.tune[2])) / bytes_per_key(params);
+}
+
+// The fraction of the narrow work that precedes a round. Rounds shrink, so that the SMs finish together.
+ATOMATTN_HD float before_round(int round, int rounds) {
+  return round == rounds ? 1.f : round == 0 ? 0.f : 1.f - 0.3f / float(1 << (3 * (round - 1) / 2));
+}
+
+struct WideOption {
+  int limit, ctas;
+  float microseconds;
+};
+
+// Predicts the launch's time if the longest wide rows are cut into `parts`.
+ATOMATTN_HD WideOption try_parts(const PlanParams& params, const Work& work, float narrow_us, int parts) {
+  const float tile_us = float(params.tile_rows * params.tile_keys) * bytes_per_key(params) / params.rates.sm_flops_per_us;
+  const int limit = divide_up(work.longest_wide, parts);
+  const int grain_parts = divide_up(work.wide_grain, limit);
+  const float overhead = kWideAtomCost + (parts > 1 ? kWidePartCost : 0.f);
+
+  // Wide work is taken to come in equal pieces, and so in waves. Pieces of mixed sizes only pack better.
+  const float piece_us = (float(divide_up(work.wide_grain, grain_parts)) + overhead) * tile_us;
+  const float pieces = fmaxf(1.f, roundf(work.wide_cost / (work.wide_grain + kWideAtomCost) * grain_parts));
+  const float even_us = (pieces * piece_us + narrow_us) / params.num_sm;
+
+  // Narrow work may get fewer SMs than its share, since those that finish their wide atoms will help.
+  const int most_ctas = greater(1, params.num_sm - int(ceilf(params.rates.tune[4] * narrow_us / even_us)));
+  const float waves = fmaxf(ceilf(pieces / most_ctas), floorf(even_us / piece_us));
+  const float longest_us = (limit + overhead) * tile_us;
+  return {limit, int(ceilf(pieces / waves)), fmaxf(fmaxf(even_us, longest_us), waves * piece_us)};
+}
+
+ATOMATTN_HD Strategy choose_strategy(const PlanParams& params, const Workspace& workspace, const Work& work) {
+  const float narrow_bytes = float(work.narrow_length) * bytes_per_key(params);
+  const float narrow_us = narrow_bytes / params.rates.sm_bytes_per_us;
+  const float memory_us = narrow_bytes / params.rates.bytes_per_us;
+
+  WideOption best{1, 0, INFINITY};
+  const int most_parts = lesser(work.longest_wide, kMaxWideParts);
+  for (int parts = 1; parts <= most_parts; parts += 1 + parts / 6) {
+    WideOption option = try_parts(params, work, narrow_us, parts);
+    option.microseconds = fmaxf(option.microseconds, memory_us);
+    if (option.microseconds < 0.98f * best.microseconds) best = option;
+    if (work.wide_units >= workspace.max_wide_partials) break;  // enough atoms to balance without cuts
+  }
+  if (work.narrow_requests == 0) return {best.limit, 0, 0};
+
+  const float segments = float(work.narrow_length) / shortest_segment(params, work);
+  const int ctas = int(clamp<float>(segments, 1, greater(1, params.num_sm - best.ctas)));
+  // Alone, narrow work balances itself: SMs that finish early leave their bandwidth to the rest.
+  int rounds = work.wide_units > 0 ? int(params.rates.tune[5]) : int(params.rates.tune[6]);
+  while (rounds > 1 && (1.f - before_round(rounds - 1, rounds)) * segments < params.rates.tune[7] * ctas) --rounds;
+  return {best.limit, ctas, rounds};
+}
+
+}  // namespace atomattn::plan

@@ -1,0 +1,101 @@
+// The layout of a plan's one allocation.
+#pragma once
+
+#include <cstddef>
+
+#include "atomattn/params.h"
+
+namespace atomattn::plan {
+
+// The work in a run of requests. Requests are summed with a scan, so each knows the work before it.
+struct Work {
+  int64_t narrow_length;  // narrow requests, laid end to end: keys, plus a fixed cost for each atom
+  int64_t wide_units;     // row tiles times KV heads
+  float wide_cost;        // in key tiles
+  int32_t narrow_requests;
+  int32_t longest_narrow;  // keys
+  int32_t longest_wide;    // key tiles
+  int32_t wide_grain;      // key tiles; the largest of the requests' shortest row tiles
+
+  ATOMATTN_HD friend Work operator+(const Work& a, const Work& b) {
+    return {a.narrow_length + b.narrow_length,
+            a.wide_units + b.wide_units,
+            a.wide_cost + b.wide_cost,
+            a.narrow_requests + b.narrow_requests,
+            greater(a.longest_narrow, b.longest_narrow),
+            greater(a.longest_wide, b.longest_wide),
+            greater(a.wide_grain, b.wide_grain)};
+  }
+};
+
+// The wide atoms of a run of requests, and those among them that write partial results.
+struct WideCount {
+  int64_t atoms, partial_atoms;
+
+  ATOMATTN_HD friend WideCount operator+(const WideCount& a, const WideCount& b) {
+    return {a.atoms + b.atoms, a.partial_atoms + b.partial_atoms};
+  }
+};
+
+inline constexpr int kMaxRounds = 4;         // narrow segments for each SM
+inline constexpr int kWidePartialsPerSm = 4;  // wide atoms that may write partial results
+inline constexpr int kRanks = 2048;           // buckets of the sort that orders wide atoms
+inline constexpr int kMaxMathWarps = 12;      // each counts its own rows' arrivals
+
+struct Workspace {
+  int max_wide_units, max_wide_partials, max_atoms;
+  int narrow_partial_stride;  // rows
+  int first_wide_partial;     // the narrow partial rows come first
+
+  // Read or written by the attention kernel.
+  Schedule* schedule;
+  Atom* atoms;
+  uint8_t* covered;
+  int32_t* block_table;
+  uint32_t* arrivals;
+  float *partial_stats, *partial_out;
+
+  // The planner's own.
+  Request* requests;
+  Work* work_before;
+  WideCount* wide_before;
+  int64_t* cuts;
+
+  size_t bytes = 0;
+
+  explicit Workspace(const PlanParams& params) : base_(reinterpret_cast<uintptr_t>(params.workspace)) {
+    const int64_t rows = int64_t(params.max_tokens) * params.h_h_k_ratio;
+    const int max_segments = kMaxRounds * params.num_sm;
+    const bool has_wide = rows > kNarrowRows;
+    // Twice the rows: one bad offset can make requests overlap, and must not crowd out the others.
+    max_wide_units = has_wide ? int(params.h_k * (2 * rows / params.tile_rows + params.max_requests)) : 0;
+    max_wide_partials = has_wide ? kWidePartialsPerSm * params.num_sm : 0;
+    max_atoms = max_wide_units + max_wide_partials + max_segments + params.max_requests * params.h_k;
+    narrow_partial_stride = int(clamp<int64_t>(rows, kMaxMathWarps, kNarrowRows));
+    first_wide_partial = 2 * max_segments * narrow_partial_stride;
+    const size_t partial_rows = first_wide_partial + size_t(max_wide_partials) * params.tile_rows;
+
+    take(schedule, 1);
+    take(atoms, max_atoms);
+    take(covered, params.max_tokens);
+    take(block_table, size_t(params.max_requests) * params.max_columns);
+    take(arrivals, partial_rows);
+    take(partial_stats, 2 * partial_rows);
+    take(partial_out, partial_rows * params.dv_rounded);
+    take(requests, params.max_requests);
+    take(work_before, params.max_requests + 1);
+    take(wide_before, params.max_requests + 1);
+    take(cuts, max_segments + 1);
+  }
+
+ private:
+  template <class T>
+  void take(T*& array, size_t count) {
+    array = reinterpret_cast<T*>(base_ + bytes);
+    bytes += round_up(count * sizeof(T), 256);
+  }
+
+  uintptr_t base_;
+};
+
+}  // namespace atomattn::plan

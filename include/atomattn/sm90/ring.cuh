@@ -1,0 +1,94 @@
+// A ring of shared-memory slots between one writing warp and several reading warps.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+
+#include "atomattn/core/fragment.cuh"
+
+namespace atomattn::sm90 {
+
+struct Barrier : cutlass::arch::ClusterTransactionBarrier {
+  // In a debug build a wait that never ends names its line, and stops the kernel.
+  CUTE_DEVICE void await(uint32_t phase, [[maybe_unused]] int line = __builtin_LINE()) const {
+#ifdef ATOMATTN_BOUNDED_WAITS
+    const int64_t start = clock64();
+    for (bool reported = false; !try_wait(phase);) {
+      const int64_t waited = clock64() - start;
+      if (waited > 2'000'000'000) __trap();
+      if (waited > 1'000'000'000 && !reported && lane_id() == 0) {
+        printf("CTA %d, warp %d hangs at line %d\n", blockIdx.x, threadIdx.x / 32, line);
+        reported = true;
+      }
+    }
+#else
+    wait(phase);
+#endif
+  }
+
+  // One arrival for a warp whose lanes have all finished. A branch on the lane would make the compiler take the loop
+  // around it for divergent, and keep wgmma descriptors out of the uniform registers.
+  CUTE_DEVICE void arrive_as_warp() const {
+    __syncwarp();
+    asm volatile("{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(cute::cast_smem_ptr_to_uint(this)) : "memory");
+  }
+
+  // The same, for a warp that has asked TMA for this many bytes.
+  CUTE_DEVICE void arrive_expecting(uint32_t bytes) const {
+    __syncwarp();
+    asm volatile("{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1; }" ::"r"(cute::cast_smem_ptr_to_uint(this)), "r"(bytes) : "memory");
+  }
+
+  // Holds the barrier until this thread's cp.async copies have landed. It adds no arrival.
+  CUTE_DEVICE void track_async_copies() const {
+    cutlass::arch::cpasync_barrier_arrive(reinterpret_cast<const uint64_t*>(this));
+  }
+};
+
+template <int kStages>
+struct RingBarriers {
+  Barrier full[kStages], empty[kStages];
+
+  CUTE_DEVICE void init(int reading_warps) {
+    if (lane_id() >= kStages) return;
+    full[lane_id()].init(1);
+    empty[lane_id()].init(reading_warps);
+  }
+};
+
+// A warp's position in a ring.
+template <class Slot, int kStages>
+class Cursor {
+ public:
+  CUTE_DEVICE Cursor(Slot (&slots)[kStages], RingBarriers<kStages>& barriers) : slots_(slots), barriers_(&barriers) {}
+
+  CUTE_DEVICE Slot& slot() const { return slots_[stage_]; }
+  CUTE_DEVICE Barrier& full() const { return barriers_->full[stage_]; }
+
+  CUTE_DEVICE Slot& wait_full(int line = __builtin_LINE()) const {
+    full().await(phase_, line);
+    return slot();
+  }
+
+  CUTE_DEVICE Slot& wait_empty(int line = __builtin_LINE()) const {
+    barriers_->empty[stage_].await(phase_ ^ 1, line);
+    return slot();
+  }
+
+  // A reader is done with this slot, and moves on.
+  CUTE_DEVICE void release() {
+    barriers_->empty[stage_].arrive_as_warp();
+    advance();
+  }
+
+  CUTE_DEVICE void advance() {
+    if (++stage_ == kStages) stage_ = 0, phase_ ^= 1;
+  }
+
+ private:
+  Slot* slots_;
+  RingBarriers<kStages>* barriers_;
+  int stage_ = 0;
+  uint32_t phase_ = 0;
+};
+
+}  // namespace atomattn::sm90

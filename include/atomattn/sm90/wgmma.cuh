@@ -1,0 +1,74 @@
+// Warpgroup matrix products on shared tiles.
+#pragma once
+
+#include <cute/atom/mma_atom.hpp>
+
+#include "atomattn/core/gather.cuh"
+
+namespace atomattn::sm90 {
+
+using Major = cute::GMMA::Major;
+
+// A tile as an operand whose columns are the product's K.
+template <class Tile>
+CUTE_DEVICE auto k_major(const Tile& tile) {
+  using Atom = cute::GMMA::Layout_K_SW128_Atom<typename Tile::Element>;
+  return make_tensor(cute::make_smem_ptr(tile.panels[0][0]), tile_to_shape(Atom{}, Shape<Int<Tile::kRows>, Int<Tile::kColumns>>{}));
+}
+
+// A tile as an operand whose rows are the product's K.
+template <class Tile>
+CUTE_DEVICE auto transposed(const Tile& tile) {
+  using Atom = cute::GMMA::Layout_MN_SW128_Atom<typename Tile::Element>;
+  return make_tensor(cute::make_smem_ptr(tile.panels[0][0]),
+                     tile_to_shape(Atom{}, Shape<Int<Tile::kColumns>, Int<Tile::kRows>>{}, cute::Step<Int<2>, Int<1>>{}));
+}
+
+// One warpgroup's 64 x kN product, with A in shared memory or in registers.
+template <class Element, int kN, Major kMajorA = Major::K, Major kMajorB = Major::K>
+using SharedMma = decltype(cute::make_tiled_mma(
+    cute::GMMA::ss_op_selector<Element, Element, float, Shape<Int<64>, Int<kN>, Int<16>>, kMajorA, kMajorB>()));
+
+template <class Element, int kN, Major kMajorB>
+using RegisterMma = decltype(cute::make_tiled_mma(
+    cute::GMMA::rs_op_selector<Element, Element, float, Shape<Int<64>, Int<kN>, Int<16>>, Major::K, kMajorB>()));
+
+template <int kN>
+using Accumulator = decltype(cute::make_tensor<float>(Shape<Shape<Int<2>, Int<2>, Int<kN / 8>>, Int<1>, Int<1>>{}));
+
+template <class Element, int kK>
+using RegisterOperand = decltype(cute::make_tensor<Element>(Shape<Shape<Int<2>, Int<2>, Int<2>>, Int<1>, Int<kK / 16>>{}));
+
+// Starts c = a b^T, or c += a b^T. The result is there after wait_for_products.
+template <class Mma, class A, class B, class C>
+CUTE_DEVICE void multiply_async(A&& a, const B& b, C& c, bool accumulate) {
+  Mma mma;
+  const auto slice = mma.get_slice(0);  // descriptors are the same for every thread
+  const auto b_operand = slice.partition_fragment_B(b);
+  const auto issue = [&](const auto& a_operand) {
+    if (accumulate) warpgroup_fence_operand(c);
+    cute::warpgroup_arrive();
+    mma.accumulate_ = accumulate ? cute::GMMA::ScaleOut::One : cute::GMMA::ScaleOut::Zero;
+    CUTE_UNROLL
+    for (int k = 0; k < size<2>(b_operand); ++k) {
+      gemm(mma, a_operand(_, _, k), b_operand(_, _, k), c);
+      mma.accumulate_ = cute::GMMA::ScaleOut::One;
+    }
+    cute::warpgroup_commit_batch();
+  };
+  if constexpr (cute::is_rmem<cute::remove_cvref_t<A>>::value) {
+    warpgroup_fence_operand(a);
+    issue(a);
+  } else {
+    issue(slice.partition_fragment_A(a));
+  }
+}
+
+// Waits until at most kPending later products still run. Reads of `c` cannot move above this.
+template <int kPending, class C>
+CUTE_DEVICE void wait_for_product(C& c) {
+  cute::warpgroup_wait<kPending>();
+  warpgroup_fence_operand(c);
+}
+
+}  // namespace atomattn::sm90

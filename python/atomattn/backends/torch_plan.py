@@ -1,0 +1,57 @@
+"""Runs a plan's atoms with torch operations."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from atomattn import _C
+from atomattn.backends.torch_tiles import RowBand, Softmax, widen
+
+
+@torch.no_grad()
+def run_plan(params: _C.ForwardParams, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None, scale: float) -> None:
+    """The plan that `params` points to lies on the host."""
+    parts_by_rows = defaultdict(list)
+    for chain in _C.read_chains(params.schedule, params.atoms):
+        for atom in chain:
+            parts_by_rows[atom.request.first_token, atom.first_row, atom.num_rows, atom.kv_head].append(atom)
+
+    # `out` may be q itself, and tokens that no atom covers need their empty result.
+    result = out.new_zeros(out.shape)
+    if lse is not None:
+        lse.fill_(-torch.inf)
+    with torch.autocast(q.device.type, enabled=False):
+        for (first_token, first_row, num_rows, kv_head), parts in parts_by_rows.items():
+            num_rows = min(num_rows, (len(q) - first_token) * params.h_h_k_ratio - first_row)
+            if num_rows <= 0:
+                continue
+            rows = torch.arange(first_row, first_row + num_rows, device=q.device)
+            tokens, heads = first_token + rows // params.h_h_k_ratio, kv_head * params.h_h_k_ratio + rows % params.h_h_k_ratio
+            queries = widen(q[tokens, heads])
+            softmax = Softmax(queries, params.dv)
+            for atom in sorted(parts, key=lambda atom: atom.part):
+                atom.num_rows = num_rows
+                softmax.attend(queries, *_keys_and_values(params, atom, k, v), RowBand(params, atom, q.device), scale)
+            rows_out, rows_lse = softmax.result()
+            result[tokens, heads] = rows_out.to(out.dtype)
+            if lse is not None:
+                lse[heads, tokens] = rows_lse.to(lse.dtype)
+    out.copy_(result)
+
+
+def _keys_and_values(params: _C.ForwardParams, atom: _C.Atom, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    if not params.is_paged:
+        keys = slice(atom.request.first_key + atom.key_begin, atom.request.first_key + atom.key_end)
+        return k[keys, atom.kv_head], v[keys, atom.kv_head]
+
+    offsets = torch.arange(atom.key_end - atom.key_begin, device=k.device) + atom.key_begin % params.page_size
+    pages = torch.tensor(_C.read_pages(params, atom), dtype=torch.int64, device=k.device)[offsets // params.page_size]
+    exists = (pages >= 0) & (pages < params.num_pages)
+    slots = pages[exists], offsets[exists] % params.page_size, atom.kv_head
+
+    def gather(cache: Tensor) -> Tensor:
+        """A page outside the cache reads as zeros, as it does in the kernel."""
+        return cache.new_zeros(len(offsets), cache.shape[-1]).index_put_((exists,), cache[slots])
+
+    return gather(k), gather(v)

@@ -1,0 +1,60 @@
+"""Memory layouts: what the kernels can read in place, what results look like, and a cache keyed on them."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+Prepared = TypeVar("Prepared")
+
+# A model's layers share one layout, which changes with each step's number of tokens.
+_MAX_LAYOUTS = 2048
+
+
+class ByLayout(Generic[Prepared]):
+    """Remembers `prepare(options, *tensors)`, which checks and builds, for each combination of layouts."""
+
+    def __init__(self, prepare: Callable[..., Prepared]) -> None:
+        self._prepare = prepare
+        self._known: dict[Hashable, Prepared] = {}
+
+    def __call__(self, options: Hashable, *tensors: Any) -> Prepared:
+        try:
+            key = options, *[None if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in tensors]
+            prepared = self._known.get(key)
+        except (AttributeError, TypeError):
+            return self._prepare(options, *tensors)  # An argument has the wrong type, and the checks will name it.
+        if prepared is None:
+            if len(self._known) >= _MAX_LAYOUTS:
+                self._known.clear()
+            prepared = self._known[key] = self._prepare(options, *tensors)
+        return prepared
+
+
+def has_aligned_rows(tensor: Tensor) -> bool:
+    """Whether the strides let a kernel move each row of 16-bit values 16 bytes at a time."""
+    *outer, (_, last_stride) = zip(tensor.shape, tensor.stride(), strict=True)
+    return last_stride == 1 and all(size == 1 or stride % 8 == 0 for size, stride in outer)
+
+
+def is_aligned(tensor: Tensor) -> bool:
+    return tensor.data_ptr() % 16 == 0 and has_aligned_rows(tensor)
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    return tensor if is_aligned(tensor) else tensor.new_empty(tensor.shape).copy_(tensor)
+
+
+def lse_dtype(q: Tensor) -> torch.dtype:
+    return torch.float64 if q.dtype == torch.float64 else torch.float32
+
+
+def empty_following(model: Tensor, last_size: int) -> Tensor:
+    """A dense tensor with contiguous rows, whose other dimensions lie in memory in the order of the model's."""
+    strides = model.stride()[:-1]
+    order: Sequence[int] = range(len(strides))
+    if all(stride > 0 for stride in strides):
+        order = sorted(order, key=lambda dim: -strides[dim])
+    shape = (*model.shape[:-1], last_size)
+    return torch.empty_permuted(shape, (*order, len(strides)), dtype=model.dtype, device=model.device)

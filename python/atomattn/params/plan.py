@@ -1,0 +1,84 @@
+"""Builders of the planner's structs."""
+
+import math
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from atomattn import _C
+from atomattn.params.hardware import hardware
+
+TUNE = [24e3, 48e3, 2.8e3, 48e3, 0.75, 4, 1, 4]
+MAX_BOX = 64
+SM_BYTES = None
+
+
+class PlanSpec(NamedTuple):
+    """What stays the same for a plan's lifetime. Packed keys are one page, of `page_size` tokens."""
+
+    source: Literal["table", "deepspeed", "packed"]
+    max_requests: int
+    max_tokens: int
+    max_columns: int
+    heads_q: int
+    heads_kv: int
+    head_dim: int
+    head_dim_v: int
+    page_size: int
+    causal: bool = True
+    window_left: int = -1
+    window_right: int = -1
+
+
+def plan_params(spec: PlanSpec, device: torch.device) -> _C.PlanParams:
+    """The planner's params for a device. `_C.Workspace(params).bytes` is the size that `params.workspace` needs."""
+    params = _C.PlanParams()
+    tile, machine = _C.forward_tile(spec.head_dim, spec.head_dim_v), hardware(device)
+    params.max_requests, params.max_tokens, params.max_columns = spec.max_requests, spec.max_tokens, spec.max_columns
+    params.h_k, params.h_h_k_ratio = spec.heads_kv, spec.heads_q // spec.heads_kv
+    params.d_rounded, params.dv_rounded = tile.head_dim, tile.head_dim_v
+    params.tile_rows, params.tile_keys = tile.rows, tile.keys
+    params.is_paged, params.page_size = spec.source != "packed", spec.page_size
+    params.box_rows = paged_box_rows(spec.page_size, tile) if params.is_paged else 1
+    params.is_causal, params.window_size_left, params.window_size_right = spec.causal, *spec[-2:]
+    params.num_sm = machine.num_sm
+    params.rates.bytes_per_us = machine.bytes_per_us
+    params.rates.sm_flops_per_us, params.rates.sm_bytes_per_us = machine.sm_flops_per_us, SM_BYTES or machine.sm_bytes_per_us
+    params.rates.set_tune(TUNE)
+    return params
+
+
+def paged_box_rows(page_size: int, tile: _C.ForwardTile) -> int:
+    """A TMA box lies inside one page and one tile. Boxes of under 8 keys are slower than cp.async."""
+    rows = math.gcd(page_size, tile.keys, MAX_BOX)
+    return rows if rows >= 8 else 1
+
+
+def paged_batch(cu_seqlens_q: Tensor, kv_lens: Tensor, block_table: Tensor) -> _C.Batch:
+    batch = _C.Batch()
+    batch.num_requests, batch.num_columns = kv_lens.shape[0], block_table.shape[1]
+    batch.cu_seqlens_q, batch.kv_lens = int_vector(cu_seqlens_q), int_vector(kv_lens)
+    batch.block_table, batch.block_table_row_stride = int_vector(block_table), block_table.stride(0)
+    return batch
+
+
+def packed_batch(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> _C.Batch:
+    batch = _C.Batch()
+    batch.num_requests = cu_seqlens_q.shape[0] - 1
+    batch.cu_seqlens_q, batch.cu_seqlens_k = int_vector(cu_seqlens_q), int_vector(cu_seqlens_k)
+    return batch
+
+
+def deepspeed_batch(atoms: Tensor) -> _C.Batch:
+    """`atoms` is a contiguous int32 [n, 8], aligned to 8 bytes."""
+    batch = _C.Batch()
+    batch.num_requests, batch.deepspeed_atoms = atoms.shape[0], atoms.data_ptr()
+    return batch
+
+
+def int_vector(values: Tensor) -> _C.IntVector:
+    """Describes an int32 or int64 tensor along its last dimension."""
+    vector = _C.IntVector()
+    vector.ptr, vector.stride, vector.is_int64 = values.data_ptr(), values.stride(-1), values.dtype == torch.int64
+    return vector

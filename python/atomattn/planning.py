@@ -1,0 +1,57 @@
+"""Running the planner. A plan is a spec and one workspace, which lies on the GPU unless the backend is torch."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from atomattn import _C, checks
+from atomattn.params.plan import PlanSpec, plan_params
+
+_MAX_ATOMS = 2**27
+
+
+def check_limits(spec: PlanSpec) -> None:
+    checks.whole("the number of KV heads", spec.heads_kv, 1, checks.MAX_KV_HEADS)
+    checks.whole("max_tokens times the number of query heads", spec.max_tokens * spec.heads_q, 0)
+    checks.whole("the number of requests times the number of KV heads", spec.max_requests * spec.heads_kv, 0, _MAX_ATOMS)
+
+
+@functools.lru_cache(maxsize=2048)
+def _unplaced(spec: PlanSpec, device: torch.device) -> tuple[_C.PlanParams, int]:
+    params = plan_params(spec, device)
+    return params, _C.Workspace(params).bytes
+
+
+def workspace_bytes(spec: PlanSpec, device: torch.device) -> int:
+    return _unplaced(spec, device)[1]
+
+
+def new_workspace(spec: PlanSpec, device: torch.device) -> Tensor:
+    return torch.empty(workspace_bytes(spec, device), dtype=torch.uint8, device=device)
+
+
+def params_at(spec: PlanSpec, device: torch.device, address: int) -> _C.PlanParams:
+    params = _C.PlanParams(_unplaced(spec, device)[0])
+    params.workspace = address
+    return params
+
+
+def params_of(spec: PlanSpec, workspace: Tensor) -> _C.PlanParams:
+    return params_at(spec, workspace.device, workspace.data_ptr())
+
+
+def fill(spec: PlanSpec, workspace: Tensor, batch: _C.Batch) -> None:
+    """Plans a batch whose metadata lies on the workspace's device."""
+    if workspace.is_cuda:
+        device = workspace.get_device()
+        _C.plan_on_device(params_of(spec, workspace), batch, device, torch._C._cuda_getCurrentRawStream(device))
+    else:
+        _C.plan_on_host(params_of(spec, workspace), batch)
+
+
+def read_chains(spec: PlanSpec, workspace: Tensor) -> list[list[_C.Atom]]:
+    """The runs of atoms that CTAs start with or draw, in that order. Waits for the GPU."""
+    layout = _C.Workspace(params_of(spec, workspace))
+    start = workspace[: layout.covered - layout.schedule].cpu()
+    return _C.read_chains(start.data_ptr(), start.data_ptr() + layout.atoms - layout.schedule)  # type: ignore[no-any-return]

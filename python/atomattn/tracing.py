@@ -1,0 +1,31 @@
+"""Registered torch ops. A call goes through its op only where torch needs to see it, since that costs host time."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+Implementation = TypeVar("Implementation", bound=Callable[..., Any])
+
+library = torch.library.Library("atomattn", "DEF")  # type: ignore[no-untyped-call]
+
+
+def is_traced(tensor: object) -> bool:
+    """Whether a compiler, a dispatch mode or a tensor subclass watches this call."""
+    if torch.compiler.is_compiling():
+        return True
+    is_subclass = type(tensor) is not Tensor and isinstance(tensor, Tensor) and type(tensor) is not torch.nn.Parameter
+    return is_subclass or torch._C._len_torch_dispatch_stack() > 0
+
+
+def op(schema: str, fake: Callable[..., Any] = lambda *_: None) -> Callable[[Implementation], Implementation]:
+    """Registers a function as `torch.ops.atomattn.<name>`. The default fake suits one that returns nothing."""
+
+    def register(implementation: Implementation) -> Implementation:
+        name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
+        library.impl(name, implementation, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+        torch.library.register_fake(f"atomattn::{name}", fake, lib=library)
+        return implementation
+
+    return register
