@@ -14,27 +14,48 @@ namespace py = pybind11;
 namespace atomattn {
 namespace {
 
-void bind_forward_params(py::module_& module) {
-  auto params = bind_struct<ForwardParams>(module, "ForwardParams");
-#define FIELD(name) ATOMATTN_FIELD(params, name)
+void bind_kernel_params(py::module_& module) {
+  auto walk = bind_struct<Walk>(module, "Walk");
+#define FIELD(name) ATOMATTN_FIELD(walk, name)
+  FIELD(b), FIELD(total_q), FIELD(h_k), FIELD(h_h_k_ratio), FIELD(is_paged), FIELD(page_size), FIELD(box_rows);
+  FIELD(tile_rows), FIELD(tile_keys), FIELD(window_size_left), FIELD(window_size_right), FIELD(is_causal);
+  FIELD(num_sm), FIELD(atoms), FIELD(num_atoms), FIELD(schedule), FIELD(covered), FIELD(causal_offset);
+  FIELD(num_splits), FIELD(partial_stride), FIELD(last_heads), FIELD(draws);
+#undef FIELD
+
+  auto forward = py::class_<ForwardParams, Walk>(module, "ForwardParams").def(py::init<>());
+#define FIELD(name) ATOMATTN_FIELD(forward, name)
   FIELD(q_ptr), FIELD(q_batch_stride), FIELD(q_row_stride), FIELD(q_head_stride);
   FIELD(k_ptr), FIELD(k_batch_stride), FIELD(k_row_stride), FIELD(k_head_stride);
   FIELD(v_ptr), FIELD(v_batch_stride), FIELD(v_row_stride), FIELD(v_head_stride);
   FIELD(o_ptr), FIELD(o_batch_stride), FIELD(o_row_stride), FIELD(o_head_stride);
-  FIELD(softmax_lse_ptr), FIELD(b), FIELD(total_q), FIELD(h), FIELD(h_k), FIELD(h_h_k_ratio);
-  FIELD(d), FIELD(d_rounded), FIELD(dv), FIELD(dv_rounded), FIELD(num_pages), FIELD(page_size), FIELD(box_rows);
-  FIELD(scale_softmax), FIELD(scale_softmax_log2), FIELD(window_size_left), FIELD(window_size_right);
-  FIELD(is_causal), FIELD(is_bf16), FIELD(atoms), FIELD(num_atoms), FIELD(schedule), FIELD(covered);
-  FIELD(oaccum_ptr), FIELD(partial_stats), FIELD(arrivals), FIELD(num_sm);
-  FIELD(tile_rows), FIELD(tile_keys), FIELD(is_paged), FIELD(block_table), FIELD(causal_offset), FIELD(num_splits);
-  FIELD(partial_stride), FIELD(section_heads), FIELD(draws), FIELD(num_counters), FIELD(workspace);
+  FIELD(softmax_lse_ptr), FIELD(h), FIELD(num_pages), FIELD(d), FIELD(d_rounded), FIELD(dv), FIELD(dv_rounded);
+  FIELD(scale_softmax), FIELD(scale_softmax_log2), FIELD(is_bf16), FIELD(workspace), FIELD(block_table);
+  FIELD(oaccum_ptr), FIELD(partial_stats), FIELD(arrivals), FIELD(num_counters);
   FIELD(debug_flags), FIELD(trace);
 #undef FIELD
 
-  auto tile = py::class_<ForwardTile>(module, "ForwardTile");
-  tile.def_readonly("head_dim", &ForwardTile::head_dim).def_readonly("head_dim_v", &ForwardTile::head_dim_v);
-  tile.def_readonly("rows", &ForwardTile::rows).def_readonly("keys", &ForwardTile::keys);
-  module.def("forward_tile", &forward_tile);
+  auto tensor = bind_struct<HeadTensor>(module, "HeadTensor");
+#define FIELD(name) ATOMATTN_FIELD(tensor, name)
+  FIELD(ptr), FIELD(batch_stride), FIELD(row_stride), FIELD(head_stride);
+#undef FIELD
+
+  auto backward = bind_struct<BackwardParams>(module, "BackwardParams");
+#define FIELD(name) ATOMATTN_FIELD(backward, name)
+  FIELD(q), FIELD(k), FIELD(v), FIELD(o), FIELD(grad_o), FIELD(grad_q), FIELD(grad_k), FIELD(grad_v);
+  FIELD(softmax_lse_ptr), FIELD(grad_lse_ptr), FIELD(b), FIELD(seqlen_q), FIELD(seqlen_k), FIELD(h), FIELD(h_k);
+  FIELD(d), FIELD(d_rounded), FIELD(dv), FIELD(dv_rounded), FIELD(scale_softmax), FIELD(scale_softmax_log2);
+  FIELD(is_bf16), FIELD(over_keys), FIELD(over_queries), FIELD(workspace), FIELD(softmax_lse_log2_ptr);
+  FIELD(dsoftmax_sum), FIELD(dq_accum_ptr), FIELD(counters);
+  FIELD(debug_flags), FIELD(trace);
+#undef FIELD
+
+  auto tile = py::class_<Tile>(module, "Tile");
+#define FIELD(name) ATOMATTN_FIELD(tile, name)
+  FIELD(head_dim), FIELD(head_dim_v), FIELD(rows), FIELD(keys);
+#undef FIELD
+  module.def("forward_tile", &forward_tile).def("backward_tile", &backward_tile);
+  module.def("can_fuse_backward", &can_fuse_backward);
 }
 
 void bind_plan_params(py::module_& module) {
@@ -48,7 +69,7 @@ void bind_plan_params(py::module_& module) {
 #define FIELD(name) ATOMATTN_FIELD(params, name)
   FIELD(max_requests), FIELD(max_tokens), FIELD(max_columns), FIELD(h_k), FIELD(h_h_k_ratio);
   FIELD(is_paged), FIELD(d_rounded), FIELD(dv_rounded), FIELD(page_size), FIELD(box_rows), FIELD(tile_rows), FIELD(tile_keys);
-  FIELD(window_size_left), FIELD(window_size_right), FIELD(is_causal), FIELD(num_sm), FIELD(rates), FIELD(workspace);
+  FIELD(window_size_left), FIELD(window_size_right), FIELD(is_causal), FIELD(fixed_parts), FIELD(num_sm), FIELD(rates), FIELD(workspace);
 #undef FIELD
 
   auto batch = bind_struct<Batch>(module, "Batch");
@@ -98,7 +119,7 @@ void bind_atoms(py::module_& module) {
   });
 
   // The first and one past the last of an atom's keys, for each of its rows.
-  module.def("visible_keys", [](const ForwardParams& params, const Atom& atom) {
+  module.def("visible_keys", [](const Walk& params, const Atom& atom) {
     std::pair<std::vector<int>, std::vector<int>> ends;
     for (int row = atom.first_row; row < atom.first_row + atom.num_rows; ++row) {
       const Interval keys = Band::of(params).visible(atom, row / params.h_h_k_ratio);
@@ -115,31 +136,45 @@ void move_pointers(uintptr_t distance, T*&... pointers) {
   ((pointers = pointers ? reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(pointers) + distance) : nullptr), ...);
 }
 
-// Params are built once for each layout. A call brings only what changes.
-void forward(const ForwardParams& layout, uintptr_t q, uintptr_t k, uintptr_t v, uintptr_t out, uintptr_t lse,
-             uintptr_t workspace, double scale, int device, uintptr_t stream) {
-  ForwardParams params = layout;
-  move_pointers(workspace - reinterpret_cast<uintptr_t>(layout.workspace), params.atoms, params.schedule, params.block_table,
-                params.covered, params.draws, params.oaccum_ptr, params.partial_stats, params.arrivals);
-  params.q_ptr = reinterpret_cast<const void*>(q);
-  params.k_ptr = reinterpret_cast<const void*>(k);
-  params.v_ptr = reinterpret_cast<const void*>(v);
-  params.o_ptr = reinterpret_cast<void*>(out);
-  params.softmax_lse_ptr = reinterpret_cast<float*>(lse);
+template <class... T>
+void set_pointers(const std::array<uintptr_t, sizeof...(T)>& addresses, T*&... pointers) {
+  int index = 0;
+  ((pointers = reinterpret_cast<T*>(addresses[index++])), ...);
+}
+
+template <class Params>
+void launch_scaled(Params& params, double scale, int device, uintptr_t stream) {
   params.scale_softmax = float(scale);
   params.scale_softmax_log2 = float(scale * std::numbers::log2e);
   launch_kernel(params, device, stream);
 }
 
+// Params are built once for each layout. A call brings only what changes, into its own copy of them.
+
+void forward(ForwardParams p, const std::array<uintptr_t, 5>& tensors, uintptr_t workspace, double scale, int device, uintptr_t stream) {
+  set_pointers(tensors, p.q_ptr, p.k_ptr, p.v_ptr, p.o_ptr, p.softmax_lse_ptr);
+  move_pointers(workspace - reinterpret_cast<uintptr_t>(p.workspace), p.atoms, p.schedule, p.block_table, p.covered, p.draws,
+                p.oaccum_ptr, p.partial_stats, p.arrivals);
+  launch_scaled(p, scale, device, stream);
+}
+
+void backward(BackwardParams p, const std::array<uintptr_t, 10>& tensors, uintptr_t workspace, double scale, int device, uintptr_t stream) {
+  set_pointers(tensors, p.grad_o.ptr, p.q.ptr, p.k.ptr, p.v.ptr, p.o.ptr, p.grad_q.ptr, p.grad_k.ptr, p.grad_v.ptr, p.softmax_lse_ptr, p.grad_lse_ptr);
+  const uintptr_t distance = workspace - reinterpret_cast<uintptr_t>(p.workspace);
+  move_pointers(distance, p.softmax_lse_log2_ptr, p.dsoftmax_sum, p.dq_accum_ptr, p.counters);
+  for (Walk* walk : {&p.over_keys, &p.over_queries}) move_pointers(distance, walk->atoms, walk->schedule, walk->covered, walk->draws);
+  launch_scaled(p, scale, device, stream);
+}
+
 }  // namespace
 
 void bind_attention(py::module_& module) {
-  bind_forward_params(module);
+  bind_kernel_params(module);
   bind_plan_params(module);
   bind_atoms(module);
   module.attr("NARROW_ROWS") = kNarrowRows;
   module.attr("MAX_MATH_WARPS") = plan::kMaxMathWarps;
-  module.def("forward", &forward);
+  module.def("forward", &forward).def("backward", &backward);
   module.def("plan_on_host", &plan::plan_on_host);
 #ifdef ATOMATTN_ARCHS
   module.def("plan_on_device", &plan_on_device);

@@ -52,7 +52,7 @@ endfunction()
 list(TRANSFORM ATOMATTN_ARCHS APPEND -real OUTPUT_VARIABLE every_architecture)
 add_kernels(portable_kernels "${every_architecture}" cpp/planner.cu cpp/ops.cu)
 if(90 IN_LIST ATOMATTN_ARCHS)
-  add_attention_kernels(90 90a-real forward)
+  add_attention_kernels(90 90a-real forward backward)
 endif()
 
 list(JOIN ATOMATTN_ARCHS "," arch_list)

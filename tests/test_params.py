@@ -58,7 +58,7 @@ def test_forward_params():
         **{"workspace": 1 << 40, "schedule": 1 << 40, "atoms": layout.atoms, "num_atoms": layout.max_atoms},
         **{"block_table": layout.block_table, "covered": layout.covered, "arrivals": layout.arrivals},
         **{"oaccum_ptr": layout.partial_out, "partial_stats": layout.partial_stats, "num_sm": 16},
-        **dict.fromkeys(["causal_offset", "num_splits", "partial_stride", "section_heads", "draws", "num_counters"], 0),
+        **dict.fromkeys(["causal_offset", "num_splits", "partial_stride", "last_heads", "draws", "num_counters"], 0),
     }
 
 

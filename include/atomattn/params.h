@@ -1,12 +1,37 @@
-// The structs that Python fills and the attention kernels take. Strides count elements.
+// The structs that Python fills and the attention kernels take. Strides count elements. A field that
+// Flash_fwd_params or Flash_bwd_params also has keeps its name and meaning from there.
 #pragma once
 
 #include "atomattn/atom.h"
 
 namespace atomattn {
 
-// A field that Flash_fwd_params also has keeps its name and meaning from there.
-struct ForwardParams {
+// How a launch's work is cut into atoms, and where its CTAs find them.
+struct Walk {
+  int32_t b, total_q;  // the extents of q; b is 1 unless q is dense
+  int32_t h_k, h_h_k_ratio;
+  bool is_paged;
+  int32_t page_size;  // contiguous keys are one long page
+  int32_t box_rows;   // keys in one TMA box, or 1 to load without TMA
+  int32_t tile_rows, tile_keys;
+  int32_t window_size_left, window_size_right;  // -1 is open
+  bool is_causal;
+  int32_t num_sm;  // CTAs to launch
+
+  // A plan. Its live counts are in the schedule, and num_atoms is its capacity.
+  const Atom* atoms;
+  int32_t num_atoms;
+  Schedule* schedule;
+  const uint8_t* covered;  // for each token, whether it belongs to a request
+
+  // Or, where `atoms` is null, a dense call of num_atoms atoms.
+  int32_t causal_offset;
+  int32_t num_splits, partial_stride;  // parts for each row tile, and scratch rows for each part
+  int32_t last_heads;                  // see order_work
+  uint32_t* draws;  // CTAs draw their atoms from this counter, or take every num_sm-th if it is null
+};
+
+struct ForwardParams : Walk {
   const void *q_ptr, *k_ptr, *v_ptr;
   void* o_ptr;
   float* softmax_lse_ptr;  // contiguous [b, h, total_q], or null
@@ -17,39 +42,48 @@ struct ForwardParams {
   int64_t v_batch_stride, v_row_stride, v_head_stride;
   int64_t o_batch_stride, o_row_stride, o_head_stride;
 
-  int32_t b, total_q;  // the extents of q; b is 1 unless q is dense
-  int32_t h, h_k, h_h_k_ratio;
+  int32_t h, num_pages;
   int32_t d, d_rounded, dv, dv_rounded;
-  int32_t num_pages, page_size;  // the first two extents of k and v
-  int32_t box_rows;              // keys in one TMA box, or 1 to load without TMA
-  int32_t tile_rows, tile_keys;
-  bool is_paged;
-
   float scale_softmax, scale_softmax_log2;
-  int32_t window_size_left, window_size_right;  // -1 is open
-  bool is_causal;
   bool is_bf16;
 
-  void* workspace;  // the allocation that holds the plan and the scratch memory below
-
-  // A plan. Its live counts are in the schedule, and num_atoms is its capacity.
-  const Atom* atoms;
-  int32_t num_atoms;
-  Schedule* schedule;
+  void* workspace;             // the allocation that holds the plan and all that follows
   const int32_t* block_table;  // null for DeepSpeed's atoms, whose page lists count from address 0
-  const uint8_t* covered;  // for each token, whether it belongs to a request
+  float* oaccum_ptr;           // partial results, in rows of dv_rounded
+  float* partial_stats;        // the softmax's base and sum for each of those rows
+  uint32_t* arrivals;          // a counter for each of those rows
+  int32_t num_counters;        // a dense launch zeroes this many, from `arrivals` on
+  int32_t debug_flags;
+  int64_t* trace;
+};
 
-  // Or, where `atoms` is null, a dense call of num_atoms atoms.
-  int32_t causal_offset;
-  int32_t num_splits, partial_stride;  // parts for each row tile, and scratch rows for each part
-  int32_t section_heads;
-  uint32_t* draws;       // CTAs draw their atoms from this counter, or take every num_sm-th if it is null
-  int32_t num_counters;  // the launch zeroes this many, from `arrivals` on
+// A [batch, row, head, column] tensor with contiguous columns.
+struct HeadTensor {
+  void* ptr;
+  int64_t batch_stride, row_stride, head_stride;
+};
 
-  float* oaccum_ptr;       // partial results, in rows of dv_rounded
-  float* partial_stats;    // the softmax's base and sum for each of those rows
-  uint32_t* arrivals;      // a counter for each of those rows
-  int32_t num_sm;
+struct BackwardParams {
+  HeadTensor q, k, v, o, grad_o;
+  // A walk with several parts gives each part a head of its own in its gradients, for the caller to sum.
+  HeadTensor grad_q, grad_k, grad_v;
+  const float *softmax_lse_ptr, *grad_lse_ptr;  // contiguous [b, h, seqlen_q]; the second may be null
+
+  int32_t b, seqlen_q, seqlen_k;  // packed sequences are one batch entry
+  int32_t h, h_k;
+  int32_t d, d_rounded, dv, dv_rounded;
+  float scale_softmax, scale_softmax_log2;
+  bool is_bf16;
+
+  // The walk over keys is a forward walk with queries and keys swapped, and so with a mirrored band. Neither packs
+  // the heads of a group into rows.
+  Walk over_keys, over_queries;
+
+  void* workspace;                              // the allocation that holds the plans and all that follows
+  float *softmax_lse_log2_ptr, *dsoftmax_sum;  // like the LSE; the second is rowsum(grad_o * o) - grad_lse
+  // Where the walk over keys adds up grad_q, in any order. If null, the walk over queries computes it instead.
+  float* dq_accum_ptr;
+  uint32_t* counters;  // one for each pass over a dense walk
   int32_t debug_flags;
   int64_t* trace;
 };
@@ -90,6 +124,8 @@ struct PlanParams {
   int32_t tile_rows, tile_keys;
   int32_t window_size_left, window_size_right;
   bool is_causal;
+  // If positive, every request is cut as a wide one, into this many parts that the kernel does not merge.
+  int32_t fixed_parts;
   int32_t num_sm;
   Rates rates;
   void* workspace;  // plan/workspace.h lays it out

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 MAX_HEAD_DIM = 256
-MAX_KV_HEADS = 2**15 - 1
+MAX_HEADS = 2**15 - 1
 MAX_LENGTH = 2**30 - 1
 
 Window = tuple[int, int]
@@ -57,7 +57,8 @@ def writable(name: str, value: Tensor) -> None:
 
 def whole(name: str, value: object, least: int, most: int | None = MAX_LENGTH) -> int:
     try:
-        number = operator.index(value)  # type: ignore[arg-type]
+        # Taking the index of a symbolic int would tie a compiled graph to its value.
+        number: int = value if isinstance(value, (int, torch.SymInt)) else operator.index(value)  # type: ignore[arg-type, assignment]
     except TypeError:
         raise TypeError(f"{name} must be an int, not {type(value).__name__}") from None
     if number < least or (most is not None and number > most):

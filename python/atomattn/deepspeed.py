@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from atomattn import backends, checks, layouts, planned, planning, tracing
-from atomattn.backends.cute import Forward
+from atomattn import backends, checks, layouts, planning, tracing
+from atomattn.backends import RunPlan, cute, torch_plan
 from atomattn.params import PlanSpec, deepspeed_batch
 
 
@@ -20,7 +20,7 @@ def flash_attn_by_atoms(out: Tensor, q: Tensor, k: Tensor, v: Tensor, atoms: Ten
     head_dim_v = checks.tensor("v", v, "pages", "page_size", "heads", "head_size").shape[3]
     q, out = _split_heads("q", q, checks.head_size("k's head size", head_dim)), _split_heads("out", out, checks.head_size("v's head size", head_dim_v))
     attend = torch.ops.atomattn.flash_attn_by_atoms if tracing.is_traced(q) else _attend
-    attend(out, q, k, v, atoms, checks.scale("softmax_scale", softmax_scale, head_dim), checks.flag("is_causal", is_causal))
+    attend(out, q, k, v, atoms, softmax_scale, checks.flag("is_causal", is_causal))
 
 
 def build_atoms(
@@ -65,7 +65,7 @@ def _split_heads(name: str, tensor: Tensor, head_dim: int) -> Tensor:
 
 
 @layouts.ByLayout
-def _launches(causal: bool, out: Tensor, q: Tensor, k: Tensor, v: Tensor, atoms: Tensor) -> tuple[PlanSpec, Forward]:
+def _launches(causal: bool, out: Tensor, q: Tensor, k: Tensor, v: Tensor, atoms: Tensor) -> tuple[PlanSpec, RunPlan]:
     backend = backends.choose(q.device)
     backends.check_dtype(backend, "q", q.dtype)
     _, page_size, heads_kv, head_dim = k.shape
@@ -80,12 +80,13 @@ def _launches(causal: bool, out: Tensor, q: Tensor, k: Tensor, v: Tensor, atoms:
 
     spec = PlanSpec("deepspeed", len(atoms), tokens, 0, heads_q, heads_kv, head_dim, v.shape[3], page_size, causal)
     planning.check_limits(spec)
-    return spec, planned.prepare(spec, backend, q, k, v, out)
+    return spec, (cute if backend == "cute" else torch_plan).prepare_plan(spec, q, k, v, out)
 
 
 @tracing.op("flash_attn_by_atoms(Tensor(a!) out, Tensor q, Tensor k, Tensor v, Tensor atoms, float scale, bool causal) -> ()")
 def _attend(out: Tensor, q: Tensor, k: Tensor, v: Tensor, atoms: Tensor, scale: float, causal: bool) -> None:
     spec, launch = _launches(causal, out, q, k, v, atoms)
+    scale = checks.scale("softmax_scale", scale, q.shape[2])
     if not atoms.is_contiguous() or atoms.data_ptr() % 8:
         atoms = atoms.clone(memory_format=torch.contiguous_format)
     workspace = planning.new_workspace(spec, q.device)

@@ -50,11 +50,35 @@ def lse_dtype(q: Tensor) -> torch.dtype:
     return torch.float64 if q.dtype == torch.float64 else torch.float32
 
 
-def empty_following(model: Tensor, last_size: int) -> Tensor:
+def empty_lse(q: Tensor) -> Tensor:
+    """[H, T] for packed queries, and [B, H, S] for dense ones."""
+    shape = q.shape
+    return q.new_empty((shape[1], shape[0]) if len(shape) == 3 else shape[:3], dtype=lse_dtype(q))
+
+
+def empty_following(model: Tensor, last_size: int | None = None) -> Tensor:
     """A dense tensor with contiguous rows, whose other dimensions lie in memory in the order of the model's."""
-    strides = model.stride()[:-1]
+    shape = (*model.shape[:-1], model.shape[-1] if last_size is None else last_size)
+    return torch.empty_permuted(shape, _memory_order(model), dtype=model.dtype, device=model.device)
+
+
+class Allocator:
+    """Makes what `empty_following` does for one layout, faster. `meta` shows the result's layout."""
+
+    def __init__(self, model: Tensor, *, last_size: int | None = None, heads_times: int = 1) -> None:
+        first, heads, *rest, last = model.shape
+        shape = (first, heads * heads_times, *rest, last_size or last)
+        self.meta = torch.empty_permuted(shape, _memory_order(model), dtype=model.dtype, device="meta")
+        self._shape, self._strides, self._dtype, self._device = shape, self.meta.stride(), model.dtype, model.device
+
+    def __call__(self) -> Tensor:
+        return torch.empty_strided(self._shape, self._strides, dtype=self._dtype, device=self._device)
+
+
+def _memory_order(tensor: Tensor) -> tuple[int, ...]:
+    """The dimensions from the outermost in. The last stays innermost, and an expanded view has no order of its own."""
+    strides = tensor.stride()[:-1]
     order: Sequence[int] = range(len(strides))
     if all(stride > 0 for stride in strides):
         order = sorted(order, key=lambda dim: -strides[dim])
-    shape = (*model.shape[:-1], last_size)
-    return torch.empty_permuted(shape, (*order, len(strides)), dtype=model.dtype, device=model.device)
+    return *order, len(strides)

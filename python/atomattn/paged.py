@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from atomattn import backends, checks, layouts, planned, planning, tracing
-from atomattn.backends.cute import Forward
+from atomattn import backends, checks, layouts, planning, tracing
+from atomattn.backends import RunPlan, cute, torch_plan
 from atomattn.params import PlanSpec, paged_batch
 
 
@@ -97,18 +97,17 @@ def paged_attention(
     if not isinstance(plan, Plan):
         raise TypeError(f"plan must be a Plan from atomattn.plan, not {type(plan).__name__}")
     spec, options = plan.spec, (plan.spec, plan.device, plan.backend)
-    scale = checks.scale("scale", scale, spec.head_dim)
     launch = None if tracing.is_traced(q) else _launches(options, q, k_cache, v_cache, out)
     if launch is None:
         _check(options, q, k_cache, v_cache, out)
 
     if out is None:
         out = q.new_empty(q.shape[0], spec.heads_q, spec.head_dim_v)
-    lse = q.new_empty(spec.heads_q, q.shape[0], dtype=layouts.lse_dtype(q)) if return_lse else None
+    lse = layouts.empty_lse(q) if return_lse else None
     if launch is None:
         torch.ops.atomattn.paged_attention(q.detach(), k_cache.detach(), v_cache.detach(), out, lse, plan.workspace, spec[1:], scale)
     else:
-        launch(q, k_cache, v_cache, out, lse, plan.workspace, scale)
+        launch(q, k_cache, v_cache, out, lse, plan.workspace, checks.scale("scale", scale, spec.head_dim))
     return out if lse is None else (out, lse)
 
 
@@ -138,12 +137,12 @@ def _check(options: _Options, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: 
 
 
 @layouts.ByLayout
-def _launches(options: _Options, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor | None) -> Forward:
+def _launches(options: _Options, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor | None) -> RunPlan:
     _check(options, q, k_cache, v_cache, out)
     spec, _, backend = options
     if out is None:
         out = torch.empty(q.shape[0], spec.heads_q, spec.head_dim_v, dtype=q.dtype, device="meta")
-    return planned.prepare(spec, backend, q, k_cache, v_cache, out)
+    return (cute if backend == "cute" else torch_plan).prepare_plan(spec, q, k_cache, v_cache, out)
 
 
 @tracing.op("update_plan(Tensor(a!) workspace, SymInt[] spec, Tensor cu_seqlens_q, Tensor kv_lens, Tensor block_table) -> ()")
@@ -155,11 +154,11 @@ def _update(workspace: Tensor, spec: Sequence[int], *metadata: Tensor) -> None:
 
 @tracing.op(
     "paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) workspace, "
-    "SymInt[] spec, float scale) -> ()"
+    "SymInt[] spec, float? scale) -> ()"
 )
-def _attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None, workspace: Tensor, spec: Sequence[int], scale: float) -> None:
+def _attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None, workspace: Tensor, spec: Sequence[int], scale: float | None) -> None:
     options = _spec_of(spec), q.device, "cute" if workspace.is_cuda else "torch"
-    _launches(options, q, k, v, out)(q, k, v, out, lse, workspace, scale)
+    _launches(options, q, k, v, out)(q, k, v, out, lse, workspace, checks.scale("scale", scale, q.shape[2]))
 
 
 def _spec_of(fields: Sequence[int]) -> PlanSpec:

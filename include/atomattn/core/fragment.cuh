@@ -17,8 +17,6 @@ using cute::Stride;
 
 inline constexpr unsigned kAllLanes = 0xffffffffu;
 
-CUTE_DEVICE int lane_id() { return threadIdx.x % 32; }
-
 // Tells the compiler that all lanes hold this value, which keeps it in a uniform register.
 CUTE_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
@@ -27,6 +25,9 @@ CUTE_DEVICE int opaque(int value) {
   asm volatile("" : "+r"(value));
   return value;
 }
+
+// In a persistent kernel, every address that follows from the lane would otherwise stay in a register for good.
+CUTE_DEVICE int lane_id() { return opaque(threadIdx.x) & 31; }
 
 CUTE_DEVICE int warp_id() { return uniform(threadIdx.x / 32); }
 
@@ -37,6 +38,7 @@ struct RowsAsM {
   static constexpr int kRun = 2, kLowLaneBit = 1, kHighLaneBit = 2;
   static CUTE_DEVICE int row(int r) { return lane_id() / 4 + 8 * r; }
   static CUTE_DEVICE int first_column() { return lane_id() % 4 * 2; }
+  static constexpr CUTE_DEVICE int row_of_element(int index) { return index / 2 % 2; }
 
   template <class Fragment>
   static CUTE_DEVICE auto view(Fragment& fragment) {
@@ -50,6 +52,7 @@ struct RowsAsN {
   static constexpr int kRun = 1, kLowLaneBit = 4, kHighLaneBit = 16;
   static CUTE_DEVICE int row(int r) { return lane_id() % 4 * 2 + r; }
   static CUTE_DEVICE int first_column() { return lane_id() / 4; }
+  static constexpr CUTE_DEVICE int row_of_element(int index) { return index % 2; }
 
   template <class Fragment>
   static CUTE_DEVICE auto view(Fragment& fragment) {

@@ -7,8 +7,6 @@ namespace atomattn {
 
 struct KeyPlace {
   int page, row;
-
-  CUTE_DEVICE KeyPlace of_lane(int lane) const { return {__shfl_sync(kAllLanes, page, lane), __shfl_sync(kAllLanes, row, lane)}; }
 };
 
 // A key past the request's end is on page -1. Table entries outside a request's keys may be junk, so they are not read.

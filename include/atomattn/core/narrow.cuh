@@ -57,7 +57,7 @@ class NarrowWarp {
   Registers<Element, 4, 1, kD / 16> queries_;
   Registers<float, 4, kDv / 16, 1> out_;  // transposed, like the scores
   Scores<RowsAsN> scores_;
-  Softmax<RowsAsN> softmax_;
+  Softmax<RowsAsN, Element> softmax_;
 
  public:
   using Products = Registers<float, 4, 1, 1>;
@@ -93,12 +93,11 @@ class NarrowWarp {
 
   // P^T = softmax(S^T), for the slice that starts at `first_key`.
   CUTE_DEVICE Weights weigh(const ForwardArgs& args, Products scores, int first_key) {
-    scores_.apply(args, scores, first_key);
-    softmax_.weigh(scores, scores_.remaining_scale(args)).apply(out_);
+    scores_.apply(args.rule, scores, first_key);
+    Weights weights;
+    softmax_.weigh(scores, args.rule.softmax_scale, weights, out_);
 
     // An accumulator and a B operand hold their 8x8 blocks transposed.
-    Weights weights;
-    round_into(scores, weights);
     auto blocks = cute::recast<uint32_t>(weights);
     CUTE_UNROLL
     for (int i = 0; i < size(blocks); ++i) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(blocks(i)));

@@ -36,57 +36,59 @@ CUTE_DEVICE void store_row(const Row& row, float factor, Element* target, int nu
   }
 }
 
-// Finishes a warp's 16 rows of a wide atom.
-template <class Element, int kDv, class Accumulator>
-CUTE_DEVICE void finish_wide_rows(const ForwardArgs& args, const Atom& atom, int warp, Accumulator& accumulator,
-                                  const Softmax<RowsAsM>& softmax) {
-  const auto out = RowsAsM::view(accumulator);
-  const int first_row = 16 * warp;
-  if (uniform(atom.num_parts) == 1) {
-    CUTE_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      const RowStats stats = softmax.total(r);
-      const RowPlace place = place_of(args, atom, first_row + RowsAsM::row(r));
-      store_row(out(r, _), stats.normalizer(), place.exists ? place.out<Element>(args) : nullptr, args.dv);
-      if (place.exists && RowsAsM::first_column() == 0) place.store_lse(args, stats.lse());
-    }
-    return;
-  }
+// The functions below finish a warp's 16 rows of a wide atom, from `first_row` on.
 
+CUTE_DEVICE void store_lse(const ForwardArgs& args, const Atom& atom, int first_row, const RowStats (&stats)[2]) {
+  if (!args.softmax_lse_ptr) return;
+  const int r = lane_id() % 4;
+  const RowPlace place = place_of(args, atom, first_row + RowsAsM::row(r));
+  if (r < 2 && place.exists) place.store_lse(args, (r ? stats[1] : stats[0]).lse());
+}
+
+template <class Element, class Out>
+CUTE_DEVICE void store_rows(const ForwardArgs& args, const Atom& atom, int first_row, const Out& out, const RowStats (&stats)[2]) {
   CUTE_UNROLL
   for (int r = 0; r < 2; ++r) {
-    const RowStats stats = softmax.total(r);
+    const RowPlace place = place_of(args, atom, first_row + RowsAsM::row(r));
+    store_row(out(r, _), stats[r].normalizer(), place.exists ? place.out<Element>(args) : nullptr, args.dv);
+  }
+}
+
+template <class Element, int kDv, class Out>
+CUTE_DEVICE void store_part_and_merge_if_last(const ForwardArgs& args, const Atom& atom, int first_row, const Out& out, const RowStats (&stats)[2]) {
+  CUTE_UNROLL
+  for (int r = 0; r < 2; ++r) {
     const int row = first_row + RowsAsM::row(r), partial = partial_of(atom, atom.part, row);
     if (row >= atom.num_rows) continue;
-    if (RowsAsM::first_column() == 0) PartialRow<kDv>::stats_at(args, partial) = stats;
+    if (RowsAsM::first_column() == 0) PartialRow<kDv>::stats_at(args, partial) = stats[r];
     float2* target = PartialRow<kDv>::pair_at(args, partial, RowsAsM::first_column());
     CUTE_UNROLL
     for (int i = 0; i < size<1>(out); i += 2) target[2 * i] = {out(r, i), out(r, i + 1)};
   }
-  if (!arrive_last(args, atom, warp)) return;
+  if (!arrive_last(args, atom, first_row / 16)) return;
   constexpr int kRowsAtOnce = 4;
   CUTE_NO_UNROLL
   for (int row = first_row; row < first_row + 16; row += kRowsAtOnce) {
-    merge_parts<Element, kDv, kRowsAtOnce, kDv <= 128 ? 3 : 2>(args, atom, row);
+    merge_parts<Element, kDv, kRowsAtOnce, 2>(args, atom, row);
   }
 }
 
-// One warp of each CTA writes its share of the empty results.
-template <class Element>
-CUTE_DEVICE void clear_uncovered_tokens(const ForwardParams& params) {
-  for (int64_t first = blockIdx.x; first < params.total_q; first += 32 * gridDim.x) {
+// One warp of each CTA calls `visit(token, head)` for its share of the tokens that a plan does not cover.
+template <class Visit>
+CUTE_DEVICE void for_each_uncovered(const Walk& walk, int heads, Visit visit) {
+  if (!walk.atoms) return;
+  for (int64_t first = blockIdx.x; first < walk.total_q; first += 32 * gridDim.x) {
     const int64_t own = first + lane_id() * gridDim.x;
-    uint32_t lanes = __ballot_sync(kAllLanes, own < params.total_q && !params.covered[own]);
-    for (; lanes; lanes &= lanes - 1) {
-      const int token = int(first + (__ffs(lanes) - 1) * gridDim.x);
+    for (uint32_t lanes = __ballot_sync(kAllLanes, own < walk.total_q && !walk.covered[own]); lanes; lanes &= lanes - 1) {
       CUTE_NO_UNROLL
-      for (int head = 0; head < params.h; ++head) {
-        const RowPlace place{0, token, head, true};
-        if (8 * lane_id() < params.dv) reinterpret_cast<uint4*>(place.out<Element>(params))[lane_id()] = {};
-        if (lane_id() == 0) place.store_lse(params, -INFINITY);
-      }
+      for (int head = 0; head < heads; ++head) visit(int(first + (__ffs(lanes) - 1) * gridDim.x), head);
     }
   }
+}
+
+template <class Element>
+CUTE_DEVICE void clear_row(Element* row, int num_columns) {
+  if (8 * lane_id() < num_columns) reinterpret_cast<uint4*>(row)[lane_id()] = {};
 }
 
 }  // namespace atomattn

@@ -11,9 +11,11 @@ namespace atomattn {
 // The params as a kernel takes them, with its divisions prepared.
 struct ForwardArgs : ForwardParams {
   cutlass::FastDivmod by_group, by_page, by_box;
+  ScoreRule rule;
+  bool rows_form_boxes;  // whether any aligned 16 rows are a rectangle of tokens and heads
 
   explicit ForwardArgs(const ForwardParams& params)
-      : ForwardParams(params), by_group(h_h_k_ratio), by_page(greater(page_size, 1)), by_box(box_rows) {}
+      : ForwardParams(params), by_group(h_h_k_ratio), by_page(greater(page_size, 1)), by_box(box_rows), rule(scale_softmax_log2), rows_form_boxes((h_h_k_ratio & (h_h_k_ratio - 1)) == 0 && tile_rows % h_h_k_ratio == 0) {}
 };
 
 struct RowPlace {

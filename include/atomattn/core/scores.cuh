@@ -25,34 +25,34 @@ CUTE_DEVICE void mask_row(Row&& row, Interval keep) {
   }
 }
 
+// How products become base-2 scores. Softmax folds a positive scale into its exponent for free, so a plain rule leaves
+// nothing to do beforehand.
+struct ScoreRule {
+  bool is_plain;
+  float early_scale, softmax_scale;
+
+  explicit ScoreRule(float scale_log2)
+      : is_plain(scale_log2 > 0), early_scale(scale_log2), softmax_scale(is_plain ? scale_log2 : 1.f) {}
+
+  CUTE_DEVICE float early(float product) const { return product * early_scale; }
+};
+
 // The scores of a thread's two rows.
 template <class View>
 struct Scores {
   Interval keys[2];
 
-  // A plain score is the product times a positive scale, which softmax folds into its exponent for free.
-  template <class Params>
-  static CUTE_DEVICE bool is_plain(const Params& params) {
-    return params.scale_softmax_log2 > 0;
-  }
-
-  // The factor that `apply` leaves for softmax.
-  template <class Params>
-  static CUTE_DEVICE float remaining_scale(const Params& params) {
-    return is_plain(params) ? params.scale_softmax_log2 : 1.f;
-  }
-
   // Most tiles are plain and wholly visible, and cost only the test.
-  template <class Params, class Fragment>
-  CUTE_DEVICE void apply(const Params& params, Fragment& products, int first_key) const {
+  template <class Fragment>
+  CUTE_DEVICE void apply(const ScoreRule& rule, Fragment& products, int first_key) const {
     auto scores = View::view(products);
     const int end_key = first_key + size<1>(scores) / View::kRun * 8;
     const bool is_cut = first_key < max(keys[0].begin, keys[1].begin) || end_key > min(keys[0].end, keys[1].end);
-    if (!__any_sync(kAllLanes, is_cut || !is_plain(params))) return;
+    if (__builtin_expect(!__any_sync(kAllLanes, is_cut || !rule.is_plain), true)) return;
 
-    if (!is_plain(params)) {
+    if (__builtin_expect(!rule.is_plain, false)) {
       CUTE_UNROLL
-      for (int i = 0; i < size(products); ++i) products(i) *= params.scale_softmax_log2;
+      for (int i = 0; i < size(products); ++i) products(i) = rule.early(products(i));
     }
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) mask_row<View>(scores(r, _), {keys[r].begin - first_key, keys[r].end - first_key});

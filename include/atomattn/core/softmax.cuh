@@ -1,4 +1,6 @@
-// Online softmax in base 2. A row's weights are exp2(score - base), and its base follows its largest score lazily.
+// Online softmax in base 2. A row's weights are exp2(score - base), where the base is its first tile's largest score.
+// Any base gives the same result while the weights stay in range. So later tiles look for no maximum and rescale
+// nothing: only a tile whose weights come out too large is done again, with a new base.
 #pragma once
 
 #include <cfloat>
@@ -13,6 +15,10 @@ CUTE_DEVICE float fast_exp2(float x) {
   return x;
 }
 
+struct Max {
+  CUTE_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
 struct alignas(8) RowStats {
   float base, sum;
 
@@ -23,93 +29,101 @@ struct alignas(8) RowStats {
   CUTE_DEVICE float lse() const { return (base + __log2f(sum)) * float(M_LN2); }
 };
 
-template <class View>
-struct Softmax {
-  // Weights may reach 2^kSlack, well inside fp16, before the base moves. So most tiles rescale nothing.
-  static constexpr float kSlack = 8;
-  // Past this, the rounding of the base is too coarse to leave in the exponent.
+template <class View, class Element>
+class Softmax {
+  // A tile's weights must fit the element type, and leave the accumulators room.
+  static constexpr float kMostWeight = std::is_same_v<Element, cutlass::half_t> ? 1 << 15 : 1 << 24;
+  // Past this, the rounding of a base is too coarse to leave in the exponent.
   static constexpr float kHuge = 1 << 20;
 
-  RowStats rows[2] = {RowStats::empty(), RowStats::empty()};  // the sums are this thread's share
-  bool has_huge = false;
-
-  // What the results so far must be multiplied by.
-  struct Rescale {
-    bool needed;
-    float factor[2];
-
-    template <class Fragment>
-    CUTE_DEVICE void apply(Fragment& accumulator) const {
-      if (!needed) return;
-      auto out = View::view(accumulator);
-      CUTE_UNROLL
-      for (int i = 0; i < size(out); ++i) out(i) *= factor[i % 2];
-    }
-  };
-
-  // Turns scores into weights, in place. `scale` is positive.
+ public:
+  // Optional: takes the first bases ahead of the first `weigh`. `scale` is positive.
   template <class Fragment>
-  CUTE_DEVICE Rescale weigh(Fragment& fragment, float scale) {
-    auto scores = View::view(fragment);
-    float top[2], multiplier[2] = {scale, scale};
+  CUTE_DEVICE void start(Fragment& scores, float scale) {
     CUTE_UNROLL
-    for (int r = 0; r < 2; ++r) top[r] = __fmul_rn(largest(scores(r, _)), scale);
+    for (int r = 0; r < 2; ++r) rows_[r].base = fmaxf(largest(View::view(scores)(r, _), scale), -FLT_MAX);
+    needs_care_ = __any_sync(kAllLanes, is_huge(0) || is_huge(1));
+  }
 
-    const bool outgrown = top[0] - rows[0].base > kSlack || top[1] - rows[1].base > kSlack;
-    Rescale rescale{bool(__any_sync(kAllLanes, outgrown || has_huge))};
-    if (rescale.needed) {
-      CUTE_UNROLL
-      for (int r = 0; r < 2; ++r) rescale.factor[r] = move_base(rows[r], top[r]);
-      has_huge = __any_sync(kAllLanes, is_huge(rows[0]) || is_huge(rows[1]));
-      if (has_huge) round_huge_scores(scores, multiplier);
+  // Sets the weights of a tile of scores. `out` holds the results so far, and follows any move of the bases.
+  template <class Fragment, class Weights, class Accumulator>
+  CUTE_DEVICE void weigh(Fragment& scores, float scale, Weights& weights, Accumulator& out) {
+    float sums[2] = {0, 0};
+    bool fits = false;
+    if (!needs_care_) {
+      exponentiate(scores, {scale, scale}, weights, sums);
+      fits = !__any_sync(kAllLanes, fmaxf(sums[0], sums[1]) > kMostWeight);
     }
-
-    CUTE_UNROLL
-    for (int r = 0; r < 2; ++r) {
+    if (__builtin_expect(!fits, false)) {
+      float scales[2];
       CUTE_UNROLL
-      for (int column = 0; column < size<1>(scores); ++column) {
-        scores(r, column) = fast_exp2(fmaf(scores(r, column), multiplier[r], -rows[r].base));
-        rows[r].sum += scores(r, column);
+      for (int r = 0; r < 2; ++r) {
+        move_base(r, View::view(scores)(r, _), scale, sums[r], View::view(out)(r, _));
+        // A huge row is scaled and rounded first, as its base was, so that its largest score cancels exactly.
+        scales[r] = is_huge(r) ? 1.f : scale;
       }
+      needs_care_ = __any_sync(kAllLanes, is_huge(0) || is_huge(1));
+      if (needs_care_) {
+        CUTE_UNROLL
+        for (int r = 0; r < 2; ++r) multiply(View::view(scores)(r, _), is_huge(r) ? scale : 1.f);
+      }
+      exponentiate(scores, scales, weights, sums);
     }
-    return rescale;
+    rows_[0].sum += sums[0];
+    rows_[1].sum += sums[1];
   }
 
   // A row's statistics over all the lanes that share it.
-  CUTE_DEVICE RowStats total(int r) const { return {rows[r].base, reduce_row<View>(rows[r].sum, cute::plus{})}; }
+  CUTE_DEVICE RowStats total(int r) const { return {rows_[r].base, reduce_row<View>(rows_[r].sum, cute::plus{})}; }
 
  private:
-  // Several chains, since each step waits for the one before it.
-  template <class Row>
-  static CUTE_DEVICE float largest(const Row& row) {
-    constexpr int kChains = 2;
-    float top[kChains] = {row(0), row(1)};
+  template <class Fragment, class Weights>
+  CUTE_DEVICE void exponentiate(const Fragment& scores, const float (&scales)[2], Weights& weights, float (&sums)[2]) const {
+    auto pairs = cute::recast<uint32_t>(weights);
+    sums[0] = sums[1] = -0.f;
     CUTE_UNROLL
-    for (int column = kChains; column < size(row); ++column) top[column % kChains] = fmaxf(top[column % kChains], row(column));
-    return fmaxf(top[0], top[1]);
-  }
-
-  static CUTE_DEVICE float move_base(RowStats& row, float own_top) {
-    const float top = reduce_row<View>(own_top, [](float a, float b) { return fmaxf(a, b); });
-    const float base = top - row.base > kSlack ? top : row.base;
-    const float factor = fast_exp2(row.base - base);
-    row = {base, row.sum * factor};
-    return factor;
-  }
-
-  static CUTE_DEVICE bool is_huge(const RowStats& row) { return fabsf(row.base) > kHuge && row.base > -FLT_MAX; }
-
-  // Scales and rounds the scores first, as the base was, so that the largest one cancels it exactly.
-  template <class Scores>
-  CUTE_DEVICE void round_huge_scores(Scores& scores, float (&multiplier)[2]) const {
-    CUTE_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      const float early = is_huge(rows[r]) ? multiplier[r] : 1.f;
-      multiplier[r] = is_huge(rows[r]) ? 1.f : multiplier[r];
+    for (int pair = 0; pair < size(pairs); ++pair) {
+      float weight[2];
       CUTE_UNROLL
-      for (int column = 0; column < size<1>(scores); ++column) scores(r, column) *= early;
+      for (int i = 0; i < 2; ++i) {
+        const int r = View::row_of_element(2 * pair + i);
+        weight[i] = fast_exp2(fmaf(scores(2 * pair + i), scales[r], -rows_[r].base));
+        sums[r] += weight[i];
+      }
+      pairs(pair) = pack<Element>(weight[0], weight[1]);
     }
   }
+
+  // A row decides alone whether its base moves, so that its bits do not depend on its neighbours.
+  template <class Row, class Out>
+  CUTE_DEVICE void move_base(int r, const Row& scores, float scale, float tile_sum, Out&& out) {
+    const float top = largest(scores, scale), old_base = rows_[r].base;
+    const bool moves = reduce_row<View>(tile_sum, Max{}) > kMostWeight || is_huge(r);
+    const float base = moves ? fmaxf(top, old_base) : old_base, factor = fast_exp2(old_base - base);
+    rows_[r] = {base, rows_[r].sum * factor};
+    multiply(out, factor);
+  }
+
+  // Several chains, since each step waits for the one before it.
+  template <class Row>
+  static CUTE_DEVICE float largest(const Row& row, float scale) {
+    float top[4] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
+    CUTE_UNROLL
+    for (int column = 0; column < size(row); ++column) top[column % 4] = column < 4 ? row(column) : fmaxf(top[column % 4], row(column));
+    return __fmul_rn(reduce_row<View>(fmaxf(fmaxf(top[0], top[1]), fmaxf(top[2], top[3])), Max{}), scale);
+  }
+
+  template <class Row>
+  static CUTE_DEVICE void multiply(Row&& row, float factor) {
+    CUTE_UNROLL
+    for (int column = 0; column < size(row); ++column) row(column) *= factor;
+  }
+
+  // So is a row that has no base yet.
+  CUTE_DEVICE bool is_huge(int r) const { return fabsf(rows_[r].base) > kHuge; }
+
+  RowStats rows_[2] = {RowStats::empty(), RowStats::empty()};  // the sums are this thread's share
+  bool needs_care_ = true;
 };
 
 }  // namespace atomattn

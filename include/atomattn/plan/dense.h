@@ -6,30 +6,27 @@
 
 namespace atomattn::plan {
 
-struct SectionPlace {
+struct HeadItem {
   int head, item;
 };
 
-// Orders `items` pieces of work for each of `heads` heads. Heads go in sections that fit in L2 together, and a section
-// runs item 0 of all its heads, then item 1, and so on. A short section comes first, so that the last is a full one.
-ATOMATTN_HD SectionPlace place_in_sections(int index, int heads, int items, int section_heads) {
-  const int leading = heads % section_heads;
-  if (index < leading * items) return {index % leading, index / leading};
-  index -= leading * items;
-  const int section = index / (section_heads * items), local = index % (section_heads * items);
-  return {leading + section * section_heads + local % section_heads, local / section_heads};
+// Orders `items` pieces of work for each of `heads` heads. Heads go one by one, which keeps them in L2. The last few go
+// item by item instead, so that a launch whose items shrink ends with the smallest.
+ATOMATTN_HD HeadItem order_work(int index, int heads, int items, int last_heads) {
+  const int leading = heads - last_heads, late = index - leading * items;
+  return late < 0 ? HeadItem{index / items, index % items} : HeadItem{leading + late % last_heads, late / last_heads};
 }
 
-// Later rows see more keys under a causal mask, so they go first.
-ATOMATTN_HD Atom dense_atom(const ForwardParams& params, int index) {
+// Longer rows go first. Those are the later ones under a causal band, and the earlier ones under its mirror image.
+ATOMATTN_HD Atom dense_atom(const Walk& params, int index) {
   Request request{};
   request.first_position = params.causal_offset;
   request.num_keys = params.page_size;
   request.num_tokens = params.total_q;
   const RowTiles tiles(params, request);
   const int count = tiles.count(), parts = params.num_splits;
-  const auto [head, item] = place_in_sections(index, params.b * params.h_k, count * parts, params.section_heads);
-  const int part = item / count, tile = count - 1 - item % count;
+  const auto [head, item] = order_work(index, params.b * params.h_k, count * parts, params.last_heads);
+  const int part = item / count, tile = tiles.band.right < 0 ? item % count : count - 1 - item % count;
 
   Atom atom = tiles.atom(tile, head % params.h_k, part, parts);
   atom.request.batch = head / params.h_k;

@@ -15,7 +15,7 @@ namespace atomattn::plan {
 ATOMATTN_HD void write_atom(const PlanParams& params, const Workspace& workspace, int place, const Atom& atom) {
   workspace.atoms[place] = atom;
   if (atom.part > 0) return;
-  if (atom.num_parts > 1) {
+  if (atom.num_parts > 1 && params.fixed_parts == 0) {
     for (int warp = 0; warp < kMaxMathWarps; ++warp) workspace.arrivals[atom.first_partial + warp] = 0;
   }
   if (atom.kv_head == 0) {
@@ -38,7 +38,7 @@ ATOMATTN_HD void make_plan(Team& team, const PlanParams& params, const Workspace
   const auto measure = [&](int index) {
     const Request request = workspace.requests[index] = describe(params, batch, index);
     const int rows = request.num_tokens * params.h_h_k_ratio;
-    return rows == 0 ? Work{} : rows <= kNarrowRows ? narrow_work(params, request) : wide_work(params, request);
+    return rows == 0 ? Work{} : rows <= kNarrowRows && params.fixed_parts == 0 ? narrow_work(params, request) : wide_work(params, request);
   };
   team.scan(num_requests, measure, workspace.work_before);
   const Work work = workspace.work_before[num_requests];

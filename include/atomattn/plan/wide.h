@@ -25,6 +25,7 @@ ATOMATTN_HD WideCount count_wide(const PlanParams& params, const Workspace& work
   const int64_t units_after = workspace.work_before[index + 1].wide_units;
   const int64_t units = units_after - workspace.work_before[index].wide_units;
   if (units == 0 || units_after > workspace.max_wide_units) return {};
+  if (params.fixed_parts > 0) return {units * params.fixed_parts, 0};
   const int parts = divide_up(wide_work(params, workspace.requests[index]).longest_wide, limit);
   return {units * parts, parts > 1 ? units * parts : 0};
 }
@@ -51,14 +52,14 @@ struct WideAtoms {
     const int part = local / num_tiles % parts, kv_head = local / num_tiles / parts;
 
     Atom atom = tiles.atom(tile, kv_head, part, parts);
-    if (parts > 1) {
+    if (parts > 1 && params.fixed_parts == 0) {
       const int first_slot = int(before[r].partial_atoms) + (kv_head * num_tiles + tile) * parts;
       atom.first_partial = workspace.first_wide_partial + first_slot * params.tile_rows;
     }
 
     const float begin = workspace.work_before[r].wide_cost, end = workspace.work_before[r + 1].wide_cost;
     return {atom, rank(begin + (end - begin) * local / num_atoms, tiles.key_tiles({atom.key_begin, atom.key_end}),
- divide_up(tiles.key_tiles(tiles.keys(num_tiles - 1)), parts))};
+ divide_up(tiles.key_tiles(tiles.keys(tiles.band.right < 0 ? 0 : num_tiles - 1)), parts))};
   }
 
   // Atoms keep their order until the last waves, where the longest go first so that the SMs finish together.

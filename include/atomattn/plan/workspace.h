@@ -66,13 +66,13 @@ struct Workspace {
   explicit Workspace(const PlanParams& params) : base_(reinterpret_cast<uintptr_t>(params.workspace)) {
     const int64_t rows = int64_t(params.max_tokens) * params.h_h_k_ratio;
     const int max_segments = kMaxRounds * params.num_sm;
-    const bool has_wide = rows > kNarrowRows;
+    const bool merges = params.fixed_parts == 0, has_wide = rows > kNarrowRows || !merges;
     // Twice the rows: one bad offset can make requests overlap, and must not crowd out the others.
     max_wide_units = has_wide ? int(params.h_k * (2 * rows / params.tile_rows + params.max_requests)) : 0;
-    max_wide_partials = has_wide ? kWidePartialsPerSm * params.num_sm : 0;
-    max_atoms = max_wide_units + max_wide_partials + max_segments + params.max_requests * params.h_k;
+    max_wide_partials = has_wide && merges ? kWidePartialsPerSm * params.num_sm : 0;
+    max_atoms = max_wide_units * greater(params.fixed_parts, 1) + max_wide_partials + max_segments + params.max_requests * params.h_k;
     narrow_partial_stride = int(clamp<int64_t>(rows, kMaxMathWarps, kNarrowRows));
-    first_wide_partial = 2 * max_segments * narrow_partial_stride;
+    first_wide_partial = merges * 2 * max_segments * narrow_partial_stride;
     const size_t partial_rows = first_wide_partial + size_t(max_wide_partials) * params.tile_rows;
 
     take(schedule, 1);

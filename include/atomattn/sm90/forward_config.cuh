@@ -2,16 +2,16 @@
 #pragma once
 
 #include "atomattn/core/narrow.cuh"
-#include "atomattn/sm90/ring.cuh"
+#include "atomattn/sm90/scheduler.cuh"
+#include "atomattn/sm90/tma.cuh"
 #include "atomattn/tiles.h"
 
 namespace atomattn::sm90 {
 
-#ifndef Q_STAGES
-#define Q_STAGES 2
-#define K_STAGES 2
-#define V_STAGES 3
-#endif
+struct ForwardMaps {
+  CUtensorMap keys, values;    // (row, head, page)
+  CUtensorMap queries, out;  // (head, token, batch)
+};
 
 template <class Element_, int kD_, int kDv_>
 struct ForwardConfig {
@@ -22,16 +22,16 @@ struct ForwardConfig {
   // A first warpgroup schedules and loads. Each of the others multiplies 64 rows.
   static constexpr int kMathGroups = kRows / 64, kMathWarps = 4 * kMathGroups, kLoadingWarps = 3;
   static constexpr int kThreads = 128 * (1 + kMathGroups);
-  static constexpr int kProducerRegisters = 56, kMathRegisters = 224;
+  static constexpr int kProducerRegisters = 56, kMathRegisters = kMathGroups == 2 ? 224 : 152;
 
-  static constexpr int kAtomStages = 8;
-  static constexpr int kQueryStages = kD == 64 ? 4 : kD == 128 ? Q_STAGES : 1;
-  static constexpr int kKeyStages = kD == 64 ? 5 : kD == 128 ? K_STAGES : 2;
-  static constexpr int kValueStages = kD == 64 ? 5 : kD == 128 ? V_STAGES : 2;
+  static constexpr int kQueryStages = kD == 64 ? 3 : kD == 128 ? 2 : 1;
+  static constexpr int kKeyStages = kD == 64 ? 4 : 2, kValueStages = kKeyStages;
+  static constexpr bool kHasOutputTile = kD <= 128;
 
   using QueryTile = SharedTile<Element, kRows, kD>;
   using KeyTile = SharedTile<Element, kKeys, kD>;
   using ValueTile = SharedTile<Element, kKeys, kDv>;
+  using OutputTile = std::conditional_t<kHasOutputTile, SharedTile<Element, kRows, kDv>, cute::tuple<>>;
 };
 
 template <class Config>
@@ -39,22 +39,20 @@ struct ForwardShared {
   typename Config::QueryTile queries[Config::kQueryStages];
   typename Config::KeyTile keys[Config::kKeyStages];
   typename Config::ValueTile values[Config::kValueStages];
-  Atom atoms[Config::kAtomStages];
+  typename Config::OutputTile output;
   typename NarrowExchange<Config::kDv>::Stats narrow_stats;
 
   RingBarriers<Config::kQueryStages> query_barriers;
   RingBarriers<Config::kKeyStages> key_barriers;
   RingBarriers<Config::kValueStages> value_barriers;
-  RingBarriers<Config::kAtomStages> atom_barriers;
-  Barrier chain_ending;  // the key loader tells the scheduler to draw
+  AtomRing atoms;
   int32_t unused;        // where prefetches land
 
   CUTE_DEVICE void init_barriers() {
     query_barriers.init(Config::kMathWarps);
     key_barriers.init(Config::kMathWarps);
     value_barriers.init(Config::kMathWarps);
-    atom_barriers.init(Config::kMathWarps + Config::kLoadingWarps);
-    if (lane_id() == 0) chain_ending.init(1);
+    atoms.init(Config::kMathWarps + Config::kLoadingWarps);
     cutlass::arch::fence_barrier_init();
   }
 };
@@ -62,13 +60,13 @@ struct ForwardShared {
 // One warp's positions in the four rings.
 template <class Config>
 struct Rings {
-  Cursor<Atom, Config::kAtomStages> atoms;
+  AtomRing::Position atoms;
   Cursor<typename Config::QueryTile, Config::kQueryStages> queries;
   Cursor<typename Config::KeyTile, Config::kKeyStages> keys;
   Cursor<typename Config::ValueTile, Config::kValueStages> values;
 
   explicit CUTE_DEVICE Rings(ForwardShared<Config>& shared)
-      : atoms(shared.atoms, shared.atom_barriers),
+      : atoms(shared.atoms.start()),
         queries(shared.queries, shared.query_barriers),
         keys(shared.keys, shared.key_barriers),
         values(shared.values, shared.value_barriers) {}
@@ -76,9 +74,5 @@ struct Rings {
 
 // Hardware barriers. Each math warpgroup has its own turn, from kFirstTurn on.
 enum NamedBarrier : int { kNarrowMeeting = 1, kFirstTurn };
-
-CUTE_DEVICE void sync_at(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
-
-CUTE_DEVICE void arrive_at(int barrier, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads)); }
 
 }  // namespace atomattn::sm90

@@ -13,7 +13,8 @@ CUTE_DEVICE void run_narrow_atom(const ForwardArgs& args, ForwardShared<Config>&
   const NarrowTeams teams(uniform(atom.num_rows));
   const int end_key = uniform(atom.key_end), step = teams.warps_per_group * kSliceKeys;
   int tile_key = uniform(first_tile_key(args, atom));
-  int key = tile_key + teams.first_slice(warp) * kSliceKeys;
+  const bool is_spare = Config::kMathWarps > kNarrowWarps && warp >= kNarrowWarps;  // it only keeps its place in the rings
+  int key = is_spare ? end_key : tile_key + teams.first_slice(warp) * kSliceKeys;
 
   auto& queries = rings.queries.wait_full();
   NarrowWarp<Element, Config::kD, Config::kDv> own(args, atom, queries, teams.first_row(warp));
@@ -39,13 +40,15 @@ CUTE_DEVICE void run_narrow_atom(const ForwardArgs& args, ForwardShared<Config>&
   // Once every warp has read its queries, their tile can hold the results.
   static_assert(sizeof(typename Exchange::Values) <= sizeof(queries));
   const Exchange exchange{reinterpret_cast<typename Exchange::Values&>(queries), shared.narrow_stats};
+  if (!is_spare) {
   sync_at(kNarrowMeeting, 32 * kNarrowWarps);
   own.publish(exchange, warp);
   sync_at(kNarrowMeeting, 32 * kNarrowWarps);
   combine_warps<Element>(args, atom, exchange, warp);
+  }
   rings.queries.release();
   trace_event(args, 5);
-  merge_narrow_if_last<Element, Config::kDv>(args, atom, warp);
+  if (!is_spare) merge_narrow_if_last<Element, Config::kDv>(args, atom, warp);
   rings.atoms.release();
   trace_event(args, 1);
 }

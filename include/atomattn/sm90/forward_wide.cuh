@@ -18,8 +18,12 @@ struct Turns {
   CUTE_DEVICE void begin() const {
     if (group == Config::kMathGroups - 1) pass();
   }
-  CUTE_DEVICE void wait() const { sync_at(kFirstTurn + group, 256); }
-  CUTE_DEVICE void pass() const { arrive_at(kFirstTurn + (group == Config::kMathGroups - 1 ? 0 : group + 1), 256); }
+  CUTE_DEVICE void wait() const {
+ sync_at(kFirstTurn + group, 256);
+}
+  CUTE_DEVICE void pass() const {
+ arrive_at(kFirstTurn + (group == Config::kMathGroups - 1 ? 0 : group + 1), 256);
+ }
 };
 
 CUTE_DEVICE void trace_event(const ForwardArgs& args, int kind) {
@@ -40,30 +44,25 @@ class WideGroup {
   using ScoreMma = SharedMma<Element, Config::kKeys>;
   using ValueMma = RegisterMma<Element, Config::kDv, Major::MN>;
   using Products = Accumulator<Config::kKeys>;
-  using Rescale = Softmax<RowsAsM>::Rescale;
+  using RowSoftmax = Softmax<RowsAsM, Element>;
 
  public:
-  CUTE_DEVICE WideGroup(const ForwardArgs& args, Rings<Config>& rings, int warp) : args_(args), rings_(rings), warp_(warp), turns_{warp / 4} {}
+  CUTE_DEVICE WideGroup(const ForwardArgs& args, const ForwardMaps& maps, ForwardShared<Config>& shared, Rings<Config>& rings, int warp)
+      : args_(args), maps_(maps), shared_(shared), rings_(rings), warp_(warp), turns_{warp / 4} {}
 
   // Runs the atom at the cursor, and the wide atoms that follow it.
   CUTE_DEVICE void run() {
-    begin_atom(rings_.atoms.slot());
     first_step();
     while (true) {
       CUTE_NO_UNROLL
-      while (remaining_tiles_ > 0) step<true>();
+      while (remaining_tiles_ > 0) step();
 
       // With one query tile, the next atom's queries are still on their way.
       if constexpr (Config::kQueryStages == 1) break;
       auto next = rings_.atoms;
       next.advance();
       if (uniform(next.wait_full().is_narrow())) break;  // so is the atom that says stop
-
-      const auto finished = softmax_;
-      begin_atom(next.slot());
-      step<false>();
-      finish_atom(finished);
-      clear(out_);
+      step_into(next.slot());
     }
     start_values();
     finish_values();
@@ -72,29 +71,42 @@ class WideGroup {
 
  private:
   CUTE_DEVICE void first_step() {
-    Products products;
-    start_scores(products);
+    Products scores;
+    rings_.queries.wait_full();
+    start_scores(scores);
     turns_.pass();
+    begin_atom(rings_.atoms.slot());
     clear(out_);
-    weigh_scores<0>(products);
-    round_into(products, weights_);
+    finish_scores<0>(scores);
+    softmax_.start(scores, scale());
+    softmax_.weigh(scores, scale(), weights_, out_);
   }
 
-  template <bool kSameAtom>
   CUTE_DEVICE void step() {
-    Products products;
-    start_scores(products);
+    Products scores;
+    start_scores(scores);
     start_values();
     turns_.pass();
-    const Rescale rescale = weigh_scores<1>(products);
-    // The branch also stops the compiler from waiting for the values before it has computed the weights.
-    warpgroup_fence_operand(products);
-    if (kSameAtom && rescale.needed) {
-      wait_for_product<0>(out_);
-      rescale.apply(out_);
-    }
+    finish_scores<1>(scores);
     finish_values();
-    round_into(products, weights_);
+    softmax_.weigh(scores, scale(), weights_, out_);
+  }
+
+  // The last values of one atom, with the first scores of the next.
+  CUTE_DEVICE void step_into(const Atom& next) {
+    Products scores;
+    rings_.queries.wait_full();
+    start_scores(scores);
+    start_values();
+    turns_.pass();
+    const RowSoftmax finished = softmax_;
+    begin_atom(next);
+    finish_scores<1>(scores);
+    softmax_.start(scores, scale());
+    finish_values();
+    finish_atom(finished);
+    clear(out_);
+    softmax_.weigh(scores, scale(), weights_, out_);
   }
 
   CUTE_DEVICE void begin_atom(const Atom& atom) {
@@ -102,32 +114,51 @@ class WideGroup {
     softmax_ = {};
     first_key_ = uniform(first_tile_key(args_, atom));
     remaining_tiles_ = num_key_tiles<Config::kKeys>(args_, atom);
-    rings_.queries.wait_full();
   }
 
-  CUTE_DEVICE void finish_atom(const Softmax<RowsAsM>& softmax) {
-    finish_wide_rows<Element, Config::kDv>(args_, rings_.atoms.slot(), warp_, out_, softmax);
+  CUTE_DEVICE void finish_atom(const RowSoftmax& softmax) {
+    const Atom& atom = rings_.atoms.slot();
+    const RowStats stats[2] = {softmax.total(0), softmax.total(1)};
+    if (uniform(atom.num_parts) > 1) {
+      store_part_and_merge_if_last<Element, Config::kDv>(args_, atom, 16 * warp_, RowsAsM::view(out_), stats);
+    } else {
+      if (!store_by_tma(atom, stats)) store_rows<Element>(args_, atom, 16 * warp_, RowsAsM::view(out_), stats);
+      store_lse(args_, atom, 16 * warp_, stats);
+    }
     rings_.atoms.release();
     trace_event(args_, 2);
   }
 
-  // S = Q K^T
-  CUTE_DEVICE void start_scores(Products& products) {
-    const auto queries = local_tile(k_major(rings_.queries.slot()), Shape<Int<64>, Int<Config::kD>>{}, cute::make_coord(opaque(turns_.group), 0));
-    const auto keys = k_major(rings_.keys.wait_full());
-    turns_.wait();
-    multiply_async<ScoreMma>(queries, keys, products, false);
+  // Possible where the warp's rows form a box that ends inside the request, or that TMA clips at the tensor's end.
+  CUTE_DEVICE bool store_by_tma(const Atom& atom, const RowStats (&stats)[2]) {
+    if constexpr (Config::kHasOutputTile) {
+      const int first_row = 16 * warp_;
+      const bool is_clipped = atom.request.first_token + atom.request.num_tokens >= args_.total_q;
+      if (!args_.rows_form_boxes || !uniform(first_row + 16 <= atom.num_rows || is_clipped)) return false;
+      const RowPlace corner = place_of(args_, atom, first_row);
+      wait_for_stores_to_read();
+      stage_rows(shared_.output, first_row, out_, {stats[0].normalizer(), stats[1].normalizer()});
+      store_box(shared_.output, first_row, maps_.out, {corner.head, corner.token, corner.batch});
+      return true;
+    }
+    return false;
   }
 
-  // P = softmax(S)
+  // S = Q K^T
+  CUTE_DEVICE void start_scores(Products& scores) {
+    const auto queries = rows_of_group(rings_.queries.slot(), turns_.group);
+    const auto keys = k_major(rings_.keys.wait_full());
+    turns_.wait();
+    multiply_async<ScoreMma>(queries, keys, scores, false);
+  }
+
   template <int kPending>
-  CUTE_DEVICE Rescale weigh_scores(Products& products) {
-    wait_for_product<kPending>(products);
+  CUTE_DEVICE void finish_scores(Products& scores) {
+    wait_for_product<kPending>(scores);
     rings_.keys.release();
     if (--remaining_tiles_ == 0) rings_.queries.release();
-    scores_.apply(args_, products, first_key_);
+    scores_.apply(args_.rule, scores, first_key_);
     first_key_ += Config::kKeys;
-    return softmax_.weigh(products, scores_.remaining_scale(args_));
   }
 
   // O += P V
@@ -138,7 +169,11 @@ class WideGroup {
     rings_.values.release();
   }
 
+  CUTE_DEVICE float scale() const { return args_.rule.softmax_scale; }
+
   const ForwardArgs& args_;
+  const ForwardMaps& maps_;
+  ForwardShared<Config>& shared_;
   Rings<Config>& rings_;
   const int warp_;
   const Turns<Config> turns_;
@@ -146,7 +181,7 @@ class WideGroup {
   RegisterOperand<Element, Config::kKeys> weights_;
   Accumulator<Config::kDv> out_;
   Scores<RowsAsM> scores_;
-  Softmax<RowsAsM> softmax_;
+  RowSoftmax softmax_;
   int first_key_, remaining_tiles_;
 };
 

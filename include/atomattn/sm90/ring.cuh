@@ -7,10 +7,16 @@
 
 namespace atomattn::sm90 {
 
+#ifdef ATOMATTN_BOUNDED_WAITS
+inline constexpr bool kBoundedWaits = true;
+#else
+inline constexpr bool kBoundedWaits = false;
+#endif
+
 struct Barrier : cutlass::arch::ClusterTransactionBarrier {
   // In a debug build a wait that never ends names its line, and stops the kernel.
-  CUTE_DEVICE void await(uint32_t phase, [[maybe_unused]] int line = __builtin_LINE()) const {
-#ifdef ATOMATTN_BOUNDED_WAITS
+  CUTE_DEVICE void await(uint32_t phase, int line = __builtin_LINE()) const {
+    if constexpr (!kBoundedWaits) return wait(phase);
     const int64_t start = clock64();
     for (bool reported = false; !try_wait(phase);) {
       const int64_t waited = clock64() - start;
@@ -20,9 +26,6 @@ struct Barrier : cutlass::arch::ClusterTransactionBarrier {
         reported = true;
       }
     }
-#else
-    wait(phase);
-#endif
   }
 
   // One arrival for a warp whose lanes have all finished. A branch on the lane would make the compiler take the loop
@@ -44,6 +47,10 @@ struct Barrier : cutlass::arch::ClusterTransactionBarrier {
   }
 };
 
+CUTE_DEVICE void sync_at(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
+
+CUTE_DEVICE void arrive_at(int barrier, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads)); }
+
 template <int kStages>
 struct RingBarriers {
   Barrier full[kStages], empty[kStages];
@@ -61,6 +68,7 @@ class Cursor {
  public:
   CUTE_DEVICE Cursor(Slot (&slots)[kStages], RingBarriers<kStages>& barriers) : slots_(slots), barriers_(&barriers) {}
 
+  CUTE_DEVICE int stage() const { return stage_; }
   CUTE_DEVICE Slot& slot() const { return slots_[stage_]; }
   CUTE_DEVICE Barrier& full() const { return barriers_->full[stage_]; }
 

@@ -1,4 +1,4 @@
-// TMA on [batch, row, head, column] tensors of 16-bit elements.
+// TMA on four-dimensional tensors of 16-bit elements.
 #pragma once
 
 #include <cuda.h>
@@ -12,26 +12,27 @@
 
 namespace atomattn::sm90 {
 
+// One of a tensor's three outer dimensions, and how much of it a box takes.
 struct Extent {
   int64_t size, stride;
+  int box = 1;
 };
 
-// A box is `box_rows` rows of one panel of a SharedTile. Coordinates go (column, row, head, batch), and what lies
-// outside the tensor reads as zeros.
-inline CUtensorMap make_tensor_map(const void* address, int columns, Extent rows, Extent heads, Extent batches, int box_rows) {
+// A box fills some rows of one panel of a SharedTile. What lies outside the tensor reads as zeros, and is not written.
+inline CUtensorMap make_tensor_map(const void* address, int columns, Extent inner, Extent middle, Extent outer) {
   static const auto encode = [] {
     void* function;
     check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault), "finding the driver's TMA encoder");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   const auto bytes = [](Extent extent) { return cuuint64_t(extent.size > 1 ? 2 * extent.stride : 16); };
-  const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(rows.size), cuuint64_t(heads.size), cuuint64_t(batches.size)};
-  const cuuint64_t strides[] = {bytes(rows), bytes(heads), bytes(batches)};
-  const cuuint32_t box[] = {kPanelColumns, cuuint32_t(box_rows), 1, 1}, steps[] = {1, 1, 1, 1};
+  const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(inner.size), cuuint64_t(middle.size), cuuint64_t(outer.size)};
+  const cuuint64_t strides[] = {bytes(inner), bytes(middle), bytes(outer)};
+  const cuuint32_t box[] = {kPanelColumns, cuuint32_t(inner.box), cuuint32_t(middle.box), 1}, steps[] = {1, 1, 1, 1};
   CUtensorMap map;
   const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(address), sizes, strides, box, steps,
                                  CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                                 CUtensorMapL2promotion(getenv("PROMO") ? atoi(getenv("PROMO")) : 2), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw std::runtime_error("encoding a tensor map: driver error " + std::to_string(status));
   return map;
 }
@@ -39,20 +40,56 @@ inline CUtensorMap make_tensor_map(const void* address, int columns, Extent rows
 using CacheHint = cute::TMA::CacheHintSm90;
 
 struct BoxCorner {
-  int row, head, batch;
+  int inner, middle, outer;
 };
 
-// A whole warp calls this. The box lands in every panel of the tile, from `first_row` on.
+// One thread calls this. A box covers every panel of the tile, from `first_row` on.
 template <class Tile>
-CUTE_DEVICE void load_box(Tile& tile, int first_row, const CUtensorMap& map, BoxCorner corner, Barrier& full,
-                          CacheHint hint = CacheHint::EVICT_NORMAL) {
+CUTE_DEVICE void load_box_alone(Tile& tile, int first_row, const CUtensorMap& map, BoxCorner corner, Barrier& full, CacheHint hint) {
+  CUTE_UNROLL
+  for (int panel = 0; panel < Tile::kPanels; ++panel) {
+    cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), uint64_t(hint), tile.panels[panel][first_row],
+                                 panel * kPanelColumns, corner.inner, corner.middle, corner.outer);
+  }
+}
+
+// A whole warp calls each function below.
+
+template <class Tile>
+CUTE_DEVICE void load_box(Tile& tile, int first_row, const CUtensorMap& map, BoxCorner corner, Barrier& full, CacheHint hint = CacheHint::EVICT_NORMAL) {
+  if (cute::elect_one_sync()) load_box_alone(tile, first_row, map, corner, full, hint);
+  __syncwarp();
+}
+
+// Stores rows that this warp has written.
+template <class Tile>
+CUTE_DEVICE void store_box(const Tile& tile, int first_row, const CUtensorMap& map, BoxCorner corner) {
+  cute::tma_store_fence();
+  __syncwarp();
   if (cute::elect_one_sync()) {
     CUTE_UNROLL
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), uint64_t(hint), tile.panels[panel][first_row],
-                                   panel * kPanelColumns, corner.row, corner.head, corner.batch);
+      cute::SM90_TMA_STORE_4D::copy(&map, tile.panels[panel][first_row], panel * kPanelColumns, corner.inner, corner.middle, corner.outer);
     }
+    cute::tma_store_arrive();
   }
+  __syncwarp();
+}
+
+// Adds floats that this warp has written to those at `target`.
+CUTE_DEVICE void add_floats_async(void* target, const void* shared_source, int bytes) {
+  cute::tma_store_fence();
+  __syncwarp();
+  if (bytes > 0 && cute::elect_one_sync()) {
+    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(target), "r"(cute::cast_smem_ptr_to_uint(shared_source)), "r"(bytes) : "memory");
+    cute::tma_store_arrive();
+  }
+  __syncwarp();
+}
+
+// After this, the rows of this warp's earlier stores may be overwritten.
+CUTE_DEVICE void wait_for_stores_to_read() {
+  cute::tma_store_wait<0>();
   __syncwarp();
 }
 

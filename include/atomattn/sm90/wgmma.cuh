@@ -16,6 +16,12 @@ CUTE_DEVICE auto k_major(const Tile& tile) {
   return make_tensor(cute::make_smem_ptr(tile.panels[0][0]), tile_to_shape(Atom{}, Shape<Int<Tile::kRows>, Int<Tile::kColumns>>{}));
 }
 
+// A warpgroup's 64 rows of such an operand.
+template <class Tile>
+CUTE_DEVICE auto rows_of_group(const Tile& tile, int group) {
+  return local_tile(k_major(tile), Shape<Int<64>, Int<Tile::kColumns>>{}, cute::make_coord(opaque(group), 0));
+}
+
 // A tile as an operand whose rows are the product's K.
 template <class Tile>
 CUTE_DEVICE auto transposed(const Tile& tile) {
@@ -69,6 +75,29 @@ template <int kPending, class C>
 CUTE_DEVICE void wait_for_product(C& c) {
   cute::warpgroup_wait<kPending>();
   warpgroup_fence_operand(c);
+}
+
+// Writes a warp's 16 rows of a register operand into a tile.
+template <class Tile, class Operand>
+CUTE_DEVICE void stage_operand(Tile& tile, int first_row, Operand& operand) {
+  const auto blocks = cute::recast<uint32_t>(operand);
+  const int lane = lane_id(), row = first_row + lane % 16;
+  CUTE_UNROLL
+  for (int first = 0; first < size(blocks); first += 4) {
+    const int column = 4 * first % kPanelColumns + lane / 16 * 8;
+    auto& target = tile.panels[4 * first / kPanelColumns][row][column ^ lane % 8 * 8];
+    cute::SM90_U32x4_STSM_N::copy(blocks(first), blocks(first + 1), blocks(first + 2), blocks(first + 3), reinterpret_cast<cute::uint128_t&>(target));
+  }
+}
+
+// The same for an accumulator, each row times its factor.
+template <class Tile, class C>
+CUTE_DEVICE void stage_rows(Tile& tile, int first_row, C& c, const float (&factors)[2]) {
+  RegisterOperand<typename Tile::Element, Tile::kColumns> rounded;
+  CUTE_UNROLL
+  for (int i = 0; i < size(c); ++i) c(i) *= factors[RowsAsM::row_of_element(i)];
+  round_into(c, rounded);
+  stage_operand(tile, first_row, rounded);
 }
 
 }  // namespace atomattn::sm90

@@ -1,10 +1,24 @@
 """The choice of a backend: `cute` for CUDA tensors and `torch` for the rest, unless the caller names one."""
 
 import functools
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from atomattn import _C
+
+# The offsets of packed queries and keys.
+Offsets = tuple[Tensor, Tensor] | None
+Gradients = tuple[Tensor, Tensor, Tensor]
+
+# What a backend prepares for each layout. The last argument is the scale.
+# q, k, v, out, the LSE and the plan's workspace.
+RunPlan = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None, float], None]
+# q, k, v, the offsets, out and the LSE.
+Attend = Callable[[Tensor, Tensor, Tensor, Offsets, Tensor, Tensor | None, float], None]
+# (grad_out, q, k, v, out), the LSE, its gradient and the offsets.
+Differentiate = Callable[[tuple[Tensor, ...], Tensor, Tensor | None, Offsets, float], Gradients]
 
 _DTYPES = {
     "cute": (torch.float16, torch.bfloat16),

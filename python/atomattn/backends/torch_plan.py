@@ -1,19 +1,26 @@
 """Runs a plan's atoms with torch operations."""
 
+import functools
 from collections import defaultdict
 
 import torch
 from torch import Tensor
 
-from atomattn import _C
+from atomattn import _C, planning
+from atomattn.backends import RunPlan
+from atomattn.params import PlanSpec, forward_params
 from atomattn.backends.torch_tiles import RowBand, Softmax, widen
 
 
+def prepare_plan(spec: PlanSpec, *_: Tensor) -> RunPlan:
+    return functools.partial(_run_plan, spec)
+
+
 @torch.no_grad()
-def run_plan(params: _C.ForwardParams, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None, scale: float) -> None:
-    """The plan that `params` points to lies on the host."""
+def _run_plan(spec: PlanSpec, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None, workspace: Tensor, scale: float) -> None:
+    params = forward_params(q, k, v, out, planning.params_of(spec, workspace))
     parts_by_rows = defaultdict(list)
-    for chain in _C.read_chains(params.schedule, params.atoms):
+    for chain in planning.read_chains(spec, workspace):
         for atom in chain:
             parts_by_rows[atom.request.first_token, atom.first_row, atom.num_rows, atom.kv_head].append(atom)
 
@@ -41,10 +48,6 @@ def run_plan(params: _C.ForwardParams, q: Tensor, k: Tensor, v: Tensor, out: Ten
 
 
 def _keys_and_values(params: _C.ForwardParams, atom: _C.Atom, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    if not params.is_paged:
-        keys = slice(atom.request.first_key + atom.key_begin, atom.request.first_key + atom.key_end)
-        return k[keys, atom.kv_head], v[keys, atom.kv_head]
-
     offsets = torch.arange(atom.key_end - atom.key_begin, device=k.device) + atom.key_begin % params.page_size
     pages = torch.tensor(_C.read_pages(params, atom), dtype=torch.int64, device=k.device)[offsets // params.page_size]
     exists = (pages >= 0) & (pages < params.num_pages)

@@ -16,8 +16,8 @@ State = tuple[Tensor, Tensor]
 class RowBand:
     """The keys that each row of an atom sees, counted from the atom's first key."""
 
-    def __init__(self, params: _C.ForwardParams, atom: _C.Atom, device: torch.device) -> None:
-        self.begin, self.end = (torch.tensor(_C.visible_keys(params, atom), device=device) - atom.key_begin)[..., None]
+    def __init__(self, walk: _C.Walk, atom: _C.Atom, device: torch.device) -> None:
+        self.begin, self.end = (torch.tensor(_C.visible_keys(walk, atom), device=device) - atom.key_begin)[..., None]
         self.size: int = atom.key_end - atom.key_begin
 
     def tiles(self) -> Iterator[tuple[slice, Tensor]]:

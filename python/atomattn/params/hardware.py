@@ -12,7 +12,7 @@ class Hardware(NamedTuple):
     l2_bytes: int
     # What one H100 SM sustains on wide and on narrow atoms.
     sm_flops_per_us: float = 5.2e6
-    sm_bytes_per_us: float = 75e3
+    sm_bytes_per_us: float = 65e3
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from torch import Tensor
 from atomattn import _C
 from atomattn.params.hardware import hardware
 
-TUNE = [24e3, 48e3, 2.8e3, 48e3, 0.75, 4, 1, 4]
+TUNE = [64e3, 80e3, 2.8e3, 100e3, 0.75, 4, 1, 4]
 MAX_BOX = 64
 SM_BYTES = None
 

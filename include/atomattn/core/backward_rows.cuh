@@ -1,0 +1,98 @@
+// The two kernels around the backward pass's main ones. Both run at memory speed, with eight lanes for each row of q.
+#pragma once
+
+#include "atomattn/core/gradients.cuh"
+
+namespace atomattn {
+
+inline constexpr int kRowThreads = 256, kRowsPerBlock = kRowThreads / 8;
+inline constexpr int kBackwardCounters = 3;
+
+inline unsigned row_blocks(const BackwardParams& params) {
+  return unsigned(params.b) * params.h * divide_up(params.seqlen_q, kRowsPerBlock);
+}
+
+// Neighbouring blocks take neighbouring heads, which most layouts keep together.
+struct OwnRow {
+  int batch, token, head, lane;
+
+  explicit CUTE_DEVICE OwnRow(const BackwardParams& params) : head(blockIdx.x % params.h), lane(threadIdx.x % 8) {
+    const unsigned blocks = divide_up(params.seqlen_q, kRowsPerBlock), block = blockIdx.x / params.h;
+    batch = block / blocks;
+    token = block % blocks * kRowsPerBlock + threadIdx.x / 8;
+    cudaTriggerProgrammaticLaunchCompletion();
+    cudaGridDependencySynchronize();
+  }
+
+  template <class Element>
+  CUTE_DEVICE Element* in(const HeadTensor& tensor) const {
+    return row_of<Element>(tensor, batch, token, head);
+  }
+};
+
+// Computes D and the base-2 LSE, and zeroes what the main kernels add to.
+template <class Element, int kDv>
+__global__ void __launch_bounds__(kRowThreads) prepare_backward_kernel(const __grid_constant__ BackwardParams params) {
+  using Eight = cutlass::AlignedArray<Element, 8>;
+  const OwnRow own(params);
+  if (blockIdx.x == 0 && threadIdx.x < kBackwardCounters) params.counters[threadIdx.x] = 0;
+  const bool exists = own.token < params.seqlen_q;
+
+  float delta = 0;
+  CUTE_UNROLL
+  for (int panel = 0; panel < kDv / 64; ++panel) {
+    const int eight = 8 * panel + own.lane;
+    if (!exists || 8 * eight >= params.dv) continue;
+    const Eight out = reinterpret_cast<const Eight*>(own.in<Element>(params.o))[eight];
+    const Eight gradient = reinterpret_cast<const Eight*>(own.in<Element>(params.grad_o))[eight];
+    CUTE_UNROLL
+    for (int i = 0; i < 8; ++i) delta = fmaf(float(out[i]), float(gradient[i]), delta);
+  }
+  CUTE_UNROLL
+  for (int bit = 1; bit < 8; bit *= 2) delta += __shfl_xor_sync(kAllLanes, delta, bit);
+  if (!exists) return;
+
+  if (own.lane == 0) {
+    // A row without keys has no gradient, whatever arrives for its LSE.
+    const int64_t index = query_index(params, own.batch, own.token, own.head);
+    const float lse = params.softmax_lse_ptr[index];
+    params.softmax_lse_log2_ptr[index] = isinf(lse) ? INFINITY : lse * float(M_LOG2E);
+    params.dsoftmax_sum[index] = isinf(lse) ? 0.f : delta - (params.grad_lse_ptr ? params.grad_lse_ptr[index] : 0.f);
+  }
+  for (int panel = 0; params.dq_accum_ptr && panel < params.d_rounded / 64; ++panel) {
+    float4* sum = QueryGradientSum::row(params, own.batch, own.token, own.head, panel);
+    sum[own.lane] = sum[own.lane + 8] = {};
+  }
+}
+
+// Scales and rounds the float32 sum into grad_q. A pair of lanes takes 16 columns.
+template <class Element, int kD>
+__global__ void __launch_bounds__(kRowThreads) finish_backward_kernel(const __grid_constant__ BackwardParams params) {
+  const OwnRow own(params);
+  const bool exists = own.token < params.seqlen_q, is_high = own.lane % 2;
+  const float scale = params.scale_softmax;
+  float4 slots[kD / 64][2] = {};
+  CUTE_UNROLL
+  for (int i = 0; i < kD / 32; ++i) {
+    const float4* sum = QueryGradientSum::row(params, own.batch, own.token, own.head, i / 2);
+    if (exists) slots[i / 2][i % 2] = sum[QueryGradientSum::slot(own.token, own.lane / 2, 2 * is_high + i % 2)];
+  }
+  CUTE_UNROLL
+  for (int panel = 0; panel < kD / 64; ++panel) {
+    uint32_t kept[2], traded[2];
+    CUTE_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const float4 slot = slots[panel][i];
+      const uint32_t low = pack<Element>(slot.x * scale, slot.y * scale), high = pack<Element>(slot.z * scale, slot.w * scale);
+      kept[i] = is_high ? high : low;
+      traded[i] = __shfl_xor_sync(kAllLanes, is_high ? low : high, 1);
+    }
+    const int eight = 8 * panel + own.lane;
+    if (exists && 8 * eight < params.d) {
+      reinterpret_cast<uint4*>(own.in<Element>(params.grad_q))[eight] =
+          is_high ? uint4{traded[0], traded[1], kept[0], kept[1]} : uint4{kept[0], kept[1], traded[0], traded[1]};
+    }
+  }
+}
+
+}  // namespace atomattn

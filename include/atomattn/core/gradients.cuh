@@ -1,0 +1,70 @@
+// The backward pass's maths on one tile, and the layout of its float32 sum for grad_q.
+//
+//   P = exp(S - LSE),   dS = P * (dP - D),   where D = rowsum(dO * O) - grad_lse
+#pragma once
+
+#include "atomattn/core/scores.cuh"
+#include "atomattn/core/softmax.cuh"
+#include "atomattn/params.h"
+
+namespace atomattn {
+
+template <class Element>
+CUTE_DEVICE Element* row_of(const HeadTensor& tensor, int batch, int row, int head) {
+  return static_cast<Element*>(tensor.ptr) + batch * tensor.batch_stride + row * tensor.row_stride + head * tensor.head_stride;
+}
+
+// Into the LSE and D.
+CUTE_DEVICE int64_t query_index(const BackwardParams& params, int batch, int token, int head) {
+  return (int64_t(batch) * params.h + head) * params.seqlen_q + token;
+}
+
+// A value for each query gives the pair that goes with a pair of a RowsAsM accumulator's elements.
+
+struct ByRow {
+  float values[2];
+
+  CUTE_DEVICE float2 pair(int index) const { return {values[index % 2], values[index % 2]}; }
+};
+
+struct ByColumn {
+  const float* values;  // from this thread's first column on
+
+  CUTE_DEVICE float2 pair(int index) const { return reinterpret_cast<const float2*>(values)[index / 2 * 4]; }
+};
+
+// Scores become probabilities, in place. Rounding in a huge LSE must not lift one above 1.
+template <class Fragment, class PerQuery>
+CUTE_DEVICE void to_probabilities(Fragment& scores, float scale, const PerQuery& lse_log2) {
+  CUTE_UNROLL
+  for (int i = 0; i < size(scores); i += 2) {
+    const float2 lse = lse_log2.pair(i / 2);
+    scores(i) = __saturatef(fast_exp2(fmaf(scores(i), scale, -lse.x)));
+    scores(i + 1) = __saturatef(fast_exp2(fmaf(scores(i + 1), scale, -lse.y)));
+  }
+}
+
+// dP becomes dS, in place.
+template <class Fragment, class PerQuery>
+CUTE_DEVICE void to_score_gradients(Fragment& gradients, const Fragment& probabilities, const PerQuery& deltas) {
+  CUTE_UNROLL
+  for (int i = 0; i < size(gradients); i += 2) {
+    const float2 delta = deltas.pair(i / 2);
+    gradients(i) = probabilities(i) * (gradients(i) - delta.x);
+    gradients(i + 1) = probabilities(i + 1) * (gradients(i + 1) - delta.y);
+  }
+}
+
+// The sum is [batch, head, panel, token, 64], so a warp's 16 rows are one block. A row is 16 slots of four floats, in
+// the order that a RowsAsM accumulator writes fastest: lane i of the four that share the row holds columns 2i, 2i + 1,
+// 2i + 8 and 2i + 9 of each 16, and odd tokens swap slots to stay clear of their neighbours' banks.
+struct QueryGradientSum {
+  static CUTE_DEVICE float4* row(const BackwardParams& params, int batch, int token, int head, int panel) {
+    const int64_t plane = (int64_t(batch) * params.h + head) * (params.d_rounded / 64) + panel;
+    return reinterpret_cast<float4*>(params.dq_accum_ptr) + (plane * params.seqlen_q + token) * 16;
+  }
+
+  static CUTE_DEVICE int slot(int token, int sixteen, int lane) { return (sixteen ^ token % 2) * 4 + lane; }
+};
+
+}  // namespace atomattn

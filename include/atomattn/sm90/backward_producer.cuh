@@ -1,0 +1,95 @@
+// The four warps that feed the backward kernel's math warps: one finds atoms, one loads the owned rows, and two load
+// the streamed operands.
+#pragma once
+
+#include "atomattn/core/output.cuh"
+#include "atomattn/sm90/backward_config.cuh"
+
+namespace atomattn::sm90 {
+
+// A sequence's rows in a tensor of `total` rows, as BackwardMaps addresses them.
+struct Sequence {
+  int first_row, outer;
+
+  CUTE_DEVICE Sequence(const Walk& walk, int batch, int first, int length, int total)
+      : first_row(walk.atoms ? total - length : 0), outer(walk.atoms ? first + length : batch) {}
+
+  CUTE_DEVICE BoxCorner corner(int row, int head) const { return {first_row + row, head, outer}; }
+};
+
+template <class Config>
+CUTE_DEVICE void load_owned(const BackwardArgs& args, const BackwardMaps& maps, BackwardShared<Config>& shared) {
+  auto ring = shared.own_ring();
+  for (auto atoms = shared.atoms.start(); has_work(atoms); atoms.release(), ring.advance()) {
+    const Atom& atom = atoms.slot();
+    const Sequence sequence(args.walk, atom.request.batch, atom.request.first_token, atom.request.num_tokens, args.walk.total_q);
+    const BoxCorner corner = sequence.corner(atom.first_row, atom.kv_head);
+    auto& owned = ring.wait_empty();
+    wait_for_tensors();
+    load_box(owned.for_scores, 0, maps.own_for_scores, corner, ring.full());
+    if constexpr (Config::kHasScoreGradients) load_box(owned.for_gradients, 0, maps.own_for_gradients, corner, ring.full());
+    ring.full().arrive_expecting(sizeof(owned));
+  }
+}
+
+// Queries past the sequence's end get zeros, like their rows of Q and dO, and then add nothing to any gradient.
+template <class Config>
+CUTE_DEVICE void load_stats(const BackwardArgs& args, const Request& request, const Stream<Config>& stream, typename Config::QueryStats& stats) {
+  using Copy = cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<float>;
+  const int64_t first = query_index(args, request.batch, request.first_key + stream.first_row, stream.head);
+  CUTE_UNROLL
+  for (int block = 0; block < Config::kStreamed; block += 32) {
+    const int row = block + lane_id();
+    if (block + 32 > Config::kStreamed && row >= Config::kStreamed) continue;
+    const bool exists = stream.first_row + row < request.num_keys;
+    Copy::copy(args.softmax_lse_log2_ptr[first + row], stats.lse_log2[row], exists);
+    Copy::copy(args.dsoftmax_sum[first + row], stats.deltas[row], exists);
+  }
+}
+
+template <bool kForGradients, class Config, class Ring>
+CUTE_DEVICE void load_stream(const BackwardArgs& args, const CUtensorMap& map, BackwardShared<Config>& shared, Ring ring) {
+  for (auto atoms = shared.atoms.start(); has_work(atoms); atoms.release()) {
+    const Request request = atoms.slot().request;
+    const Sequence sequence(args.walk, request.batch, request.first_key, request.num_keys, args.walk.page_size);
+    Stream<Config> stream(args, atoms.slot());
+    const int draw_at = AtomRing::draw_point(atoms.slot(), stream.remaining);
+    wait_for_tensors();
+    CUTE_NO_UNROLL
+    for (; stream.remaining > 0; stream.advance(), ring.advance()) {
+      if (!kForGradients && stream.remaining == draw_at) shared.atoms.chain_ending.arrive_as_warp();
+      auto& tile = ring.wait_empty();
+      load_box(tile, 0, map, sequence.corner(stream.first_row, stream.head), ring.full());
+      if constexpr (kForGradients && Config::kOwnsKeys) {
+        load_stats(args, request, stream, shared.stats[ring.stage()]);
+        ring.full().track_async_copies();
+      }
+      ring.full().arrive_expecting(sizeof(tile));
+    }
+  }
+}
+
+template <class Config>
+CUTE_DEVICE void clear_uncovered_gradients(const BackwardArgs& args) {
+  using Element = typename Config::Element;
+  for_each_uncovered(args.walk, args.walk.h_k * args.walk.num_splits, [&](int token, int head) {
+    if (Config::kHasScoreGradients) clear_row(row_of<Element>(Config::kOwnsKeys ? args.grad_k : args.grad_q, 0, token, head), args.d);
+    if (Config::kHasValueGradients) clear_row(row_of<Element>(args.grad_v, 0, token, head), args.dv);
+  });
+}
+
+template <class Config>
+CUTE_DEVICE void produce(const BackwardArgs& args, const BackwardMaps& maps, BackwardShared<Config>& shared, int warp) {
+  if (warp == 0) {
+    Scheduler(args.walk, shared.atoms).run([](const Atom&) {});
+    clear_uncovered_gradients<Config>(args);
+  } else if (warp == 1) {
+    load_owned(args, maps, shared);
+  } else if (warp == 2) {
+    load_stream<false>(args, maps.for_scores, shared, shared.score_ring());
+  } else {
+    load_stream<true>(args, maps.for_gradients, shared, shared.gradient_ring());
+  }
+}
+
+}  // namespace atomattn::sm90

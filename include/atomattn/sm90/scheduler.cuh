@@ -1,0 +1,103 @@
+// The warp that finds a CTA's atoms and hands them to the other warps.
+#pragma once
+
+#include "atomattn/core/queue.cuh"
+#include "atomattn/plan/dense.h"
+#include "atomattn/sm90/ring.cuh"
+
+namespace atomattn::sm90 {
+
+// Until this returns, the kernel before ours may still be running. Only the plan may be read before it.
+CUTE_DEVICE void wait_for_tensors() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+struct AtomRing {
+  static constexpr int kStages = 6;
+  using Position = Cursor<Atom, kStages>;
+
+  Atom atoms[kStages];
+  RingBarriers<kStages> barriers;
+  Barrier chain_ending;
+
+  CUTE_DEVICE void init(int reading_warps) {
+    barriers.init(reading_warps);
+    if (lane_id() == 0) chain_ending.init(1);
+  }
+
+  CUTE_DEVICE Position start() { return {atoms, barriers}; }
+
+  // Drawing late keeps the SMs balanced. So one loading warp arrives at `chain_ending` when this many of an atom's
+  // tiles remain, which is enough to hide the draw and the next atom's first loads.
+  static CUTE_DEVICE int draw_point(const Atom& atom, int num_tiles) { return atom.next == kNoAtom ? min(num_tiles, 2) : 0; }
+};
+
+// Waits for the next atom, and tells whether it is real.
+CUTE_DEVICE bool has_work(const AtomRing::Position& atoms) { return uniform(atoms.wait_full().num_rows) > 0; }
+
+class Scheduler {
+  static constexpr int kAtomWords = sizeof(Atom) / 4;
+
+ public:
+  CUTE_DEVICE Scheduler(const Walk& walk, AtomRing& ring) : walk_(walk), atoms_(ring.start()), chain_ending_(ring.chain_ending) {}
+
+  // Calls `prefetch` on each atom of a plan.
+  template <class Prefetch>
+  CUTE_DEVICE void run(Prefetch prefetch) {
+    walk_.atoms ? follow_plan(prefetch) : derive_atoms();
+    Atom& stop = atoms_.wait_empty();
+    if (lane_id() == 0) stop.num_rows = 0;
+    publish();
+    wait_for_tensors();
+  }
+
+ private:
+  template <class Prefetch>
+  CUTE_DEVICE void follow_plan(Prefetch prefetch) {
+    const auto word_of = [&](int atom) { return reinterpret_cast<const int*>(walk_.atoms + atom)[lane_id() % kAtomWords]; };
+    int word = word_of(blockIdx.x);
+    AtomQueues queues(walk_.schedule);
+    for (int atom = queues.first(); atom != kNoAtom;) {
+      Atom& slot = atoms_.wait_empty();
+      if (lane_id() < kAtomWords) reinterpret_cast<int*>(&slot)[lane_id()] = word;
+      publish();
+      prefetch(slot);
+      atom = __shfl_sync(kAllLanes, word, offsetof(Atom, next) / 4);
+      if (atom == kNoAtom && queues.may_hold_more()) {
+        wait_to_draw();
+        atom = queues.draw();
+      }
+      if (atom != kNoAtom) word = word_of(atom);
+    }
+  }
+
+  CUTE_DEVICE void derive_atoms() {
+    for (unsigned index = blockIdx.x; index < walk_.num_atoms;) {
+      Atom atom = plan::dense_atom(walk_, index);
+      if (!walk_.draws) atom.next = index += gridDim.x;
+      Atom& slot = atoms_.wait_empty();
+      if (lane_id() == 0) slot = atom;
+      publish();
+      if (walk_.draws) {
+        wait_to_draw();
+        index = gridDim.x + uniform(lane_id() == 0 ? atomicAdd(walk_.draws, 1) : 0);
+      }
+    }
+  }
+
+  CUTE_DEVICE void publish() {
+    atoms_.full().arrive_as_warp();
+    atoms_.advance();
+  }
+
+  CUTE_DEVICE void wait_to_draw() {
+    wait_for_tensors();
+    chain_ending_.await(phase_);
+    phase_ ^= 1;
+  }
+
+  const Walk& walk_;
+  AtomRing::Position atoms_;
+  const Barrier& chain_ending_;
+  uint32_t phase_ = 0;
+};
+
+}  // namespace atomattn::sm90

@@ -1,0 +1,96 @@
+"""The builder of the backward kernels' params."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from atomattn import _C
+from atomattn.params import walk
+from atomattn.params.forward import describe_maths
+from atomattn.params.hardware import hardware
+from atomattn.params.plan import PlanSpec, plan_params
+
+FUSE = None
+# Fusing saves two of seven products, but its sum for grad_q costs as much as the products of this many keys a query.
+_FUSED_MIN_KEYS = 700
+
+
+class BackwardLaunch(NamedTuple):
+    """Params whose tensors for the gradients are still to be described, and what a launch must do first."""
+
+    params: _C.BackwardParams
+    workspace_bytes: int
+    # For packed sequences: the plans to make, as (queries, keys) for the first and swapped for the second.
+    query_plan: _C.PlanParams | None
+    key_plan: _C.PlanParams | None
+
+
+def backward_params(
+    grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    band: walk.Band,
+    *,
+    sequences: int | None = None,
+    deterministic: bool = False,
+    scale: float | None = None,
+) -> BackwardLaunch:
+    """For tensors that are dense, [B, H, S, D], or hold this many packed `sequences`, [T, H, D]. None may be empty."""
+    params, scratch, tile = _C.BackwardParams(), walk.Scratch(), _C.backward_tile(q.shape[-1], v.shape[-1])
+    params.grad_o, params.q, params.k, params.v, params.o = map(head_tensor, (grad_out, q, k, v, out))
+    (params.b, params.seqlen_q, params.h), (_, params.seqlen_k, params.h_k) = (_rows_first(x).shape[:3] for x in (q, k))
+    describe_maths(params, q, v, tile, scale)
+
+    rows = params.b * params.h * params.seqlen_q
+    params.workspace = params.counters = scratch.take(256)
+    params.softmax_lse_log2_ptr, params.dsoftmax_sum = scratch.take(4 * rows), scratch.take(4 * rows)
+    fused = not deterministic and _C.can_fuse_backward(params.d, params.dv)
+    fused = fused and (_mean_keys(params, band, sequences) >= _FUSED_MIN_KEYS if FUSE is None else FUSE)
+    if fused:
+        params.dq_accum_ptr = scratch.take(4 * rows * params.d_rounded)
+
+    def build(over: _C.Walk, own_heads: int, own_rows: int, streamed_rows: int, band: walk.Band) -> _C.PlanParams | None:
+        over.b, over.h_k, over.total_q, over.page_size, over.h_h_k_ratio = params.b, own_heads, own_rows, streamed_rows, 1
+        over.tile_rows, over.tile_keys = tile.rows, tile.keys
+        machine = hardware(q.device)
+        walk.derive_atoms(over, band)
+        lengths = walk.sample_key_tiles(over)
+        # Uneven atoms balance only from two waves on. A part has at least two tiles.
+        waves = 1 if min(lengths) == max(lengths) and sequences is None else 2
+        splits = max(1, min(waves * machine.num_sm // over.num_atoms, max(lengths) // (sequences or 1) // 2))
+        if sequences is None:
+            head_bytes = 2 * streamed_rows * (params.d + params.dv) * (1 + fused) * params.h // own_heads
+            over.draws = params.counters if walk.spread(over, machine, splits, head_bytes) else 0
+            return None
+        spec = PlanSpec("packed", sequences, own_rows, 0, own_heads, own_heads, params.d, params.dv, streamed_rows, *band[:3])
+        plan = plan_params(spec, q.device)
+        plan.tile_rows, plan.tile_keys, plan.fixed_parts, over.num_splits = tile.rows, tile.keys, splits, splits
+        plan.workspace = scratch.take(_C.Workspace(plan).bytes)
+        walk.follow_plan(over, plan)
+        return plan
+
+    query_plan = None if fused else build(params.over_queries, params.h, params.seqlen_q, params.seqlen_k, band)
+    key_plan = build(params.over_keys, params.h_k, params.seqlen_k, params.seqlen_q, band.mirrored())
+    return BackwardLaunch(params, scratch.bytes, query_plan, key_plan)
+
+
+def head_tensor(tensor: Tensor) -> _C.HeadTensor:
+    described = _C.HeadTensor()
+    described.ptr = tensor.data_ptr()
+    described.batch_stride, described.row_stride, described.head_stride, _ = _rows_first(tensor).stride()
+    return described
+
+
+def _rows_first(tensor: Tensor) -> Tensor:
+    """[batch, row, head, column], from either layout."""
+    return tensor.transpose(1, 2) if tensor.dim() == 4 else tensor[None]
+
+
+def _mean_keys(params: _C.BackwardParams, band: walk.Band, sequences: int | None) -> float:
+    """About how many keys a query sees."""
+    queries, keys = params.seqlen_q / (sequences or 1), params.seqlen_k / (sequences or 1)
+    middle = (keys - queries if band.offset is None else band.offset) + queries / 2
+    right = 0 if band.causal else band.right
+    return float((keys if right < 0 else min(keys, middle + right)) - (0 if band.left < 0 else max(0, middle - band.left)))

@@ -1,0 +1,75 @@
+"""Builders of a walk: how a launch's work is cut into atoms, and where its CTAs find them."""
+
+from typing import NamedTuple
+
+from atomattn import _C
+from atomattn.params.hardware import Hardware
+
+# Params are built for a workspace at this address, and each launch moves them to the real one.
+STAND_IN_ADDRESS = 256
+
+
+class Band(NamedTuple):
+    """Which keys a query sees. The offset is the first query's position, and None aligns the last with the last key."""
+
+    causal: bool = False
+    left: int = -1
+    right: int = -1
+    offset: int | None = None
+
+    def mirrored(self) -> "Band":
+        """Which queries a key is seen by."""
+        return Band(False, 0 if self.causal else self.right, self.left, None if self.offset is None else -self.offset)
+
+
+class Scratch:
+    """Hands out aligned addresses in a workspace."""
+
+    def __init__(self) -> None:
+        self.bytes = 0
+
+    def take(self, size: int) -> int:
+        address = STAND_IN_ADDRESS + self.bytes
+        self.bytes += -(-size // 256) * 256
+        return address
+
+
+def follow_plan(walk: _C.Walk, plan: _C.PlanParams) -> _C.Workspace:
+    workspace = _C.Workspace(plan)
+    walk.is_causal, walk.window_size_left, walk.window_size_right = plan.is_causal, plan.window_size_left, plan.window_size_right
+    walk.is_paged, walk.num_sm = plan.is_paged, plan.num_sm
+    walk.atoms, walk.num_atoms = workspace.atoms, workspace.max_atoms
+    walk.schedule, walk.covered = workspace.schedule, workspace.covered
+    return workspace
+
+
+def derive_atoms(walk: _C.Walk, band: Band) -> None:
+    """Makes a dense walk, with one atom for each row tile and head, out of one that has its extents and its tile."""
+    walk.is_causal, walk.window_size_left, walk.window_size_right = band[:3]
+    walk.causal_offset = walk.page_size - walk.total_q if band.offset is None else band.offset
+    walk.num_atoms = walk.b * walk.h_k * row_tiles(walk)
+    walk.num_splits = walk.last_heads = 1
+
+
+def row_tiles(walk: _C.Walk) -> int:
+    return int(-(-walk.total_q * walk.h_h_k_ratio // walk.tile_rows))
+
+
+def sample_key_tiles(walk: _C.Walk) -> list[int]:
+    """The lengths of a dense walk's first, middle and last row tiles, before any split."""
+    count = row_tiles(walk)
+    atoms = [_C.dense_atom(walk, index) for index in (0, count // 2, count - 1)]
+    return [max(1, -(-(atom.key_end - atom.key_begin) // walk.tile_keys)) for atom in atoms]
+
+
+def spread(walk: _C.Walk, machine: Hardware, splits: int, head_bytes: int) -> bool:
+    """Splits a dense walk's atoms and shares them among the SMs. Returns whether CTAs must draw them from a counter."""
+    lengths = sample_key_tiles(walk)
+    walk.num_splits, walk.num_atoms = splits, walk.num_atoms * splits
+    walk.num_sm = min(machine.num_sm, walk.num_atoms)
+    if min(lengths) == max(lengths) or walk.num_atoms <= machine.num_sm:
+        return False
+    # Three waves of shrinking atoms even out the SMs, but their heads have to share L2.
+    waves = -(-3 * machine.num_sm // (row_tiles(walk) * splits))
+    walk.last_heads = max(1, min(walk.b * walk.h_k, waves, machine.l2_bytes // 2 // head_bytes))
+    return True
