@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 from accuracy import assert_accurate_paged
@@ -17,7 +18,9 @@ def dirty_memory():
     before = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode("warn")
     try:
-        yield
+        # Only the filling is wanted, so atomattn must not take the mode as a wish for deterministic gradients.
+        with mock.patch("torch.are_deterministic_algorithms_enabled", lambda: before > 0):
+            yield
     finally:
         torch.set_deterministic_debug_mode(before)
 

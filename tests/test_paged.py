@@ -6,10 +6,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from batches import make_batch
+from accuracy import assert_close_to_float32, assert_same_bits
+from batches import make_batch, make_batch_from_sequence
+from jumps import JUMPS, add_score_jumps
 from views import VIEWS, gaps_are_untouched
 
 import atomattn
+from atomattn import reference
 
 # With the default 4 query heads for each KV head, these straddle the 8, 16 and 32 rows of narrow atoms and the 128
 # rows of a wide one, and end on both sides of page and key tile boundaries.
@@ -27,10 +30,6 @@ kinds_of_page = pytest.mark.parametrize("page_size", [16, 5], ids=["page16", "pa
 def check_random_batch(requests, device, **options):
     batch = make_batch(requests, device, **options)
     batch.check(*batch.attend())
-
-
-def assert_same_bits(result, expected):
-    torch.testing.assert_close(result, expected, rtol=0, atol=0)
 
 
 def assert_harms_only(victim, clean, result):
@@ -188,6 +187,16 @@ class TestScores:
         batch.q[..., 0] = 8
         batch.k_cache[batch.block_table, :, :, 0] = slope * torch.arange(128, device=device).to(dtype)[:, None, None]
         batch.check(*batch.attend())
+
+    @pytest.mark.parametrize("jump", JUMPS)
+    @pytest.mark.parametrize("requests", [[(1, 700), (70, 700)] * 12, SPLIT], ids=["many", "split"])
+    def test_scores_that_jump_in_a_later_tile(self, device, dtype, requests, jump):
+        q, k, v = (torch.randn(3000, heads, 64, dtype=dtype, device=device) for heads in (4, 1, 1))
+        add_score_jumps(q, k, jump)
+        batch = make_batch_from_sequence(requests, q, k, v)
+        out, lse = batch.attend()
+        batch.check(out, lse)
+        assert_close_to_float32(out, reference.paged_attention(*(x.float() for x in batch.tensors), *batch.metadata))
 
 
 class TestPadding:
