@@ -32,7 +32,6 @@ void bind_kernel_params(py::module_& module) {
   FIELD(softmax_lse_ptr), FIELD(h), FIELD(num_pages), FIELD(d), FIELD(d_rounded), FIELD(dv), FIELD(dv_rounded);
   FIELD(scale_softmax), FIELD(scale_softmax_log2), FIELD(is_bf16), FIELD(workspace), FIELD(block_table);
   FIELD(oaccum_ptr), FIELD(partial_stats), FIELD(arrivals), FIELD(num_counters);
-  FIELD(debug_flags), FIELD(trace);
 #undef FIELD
 
   auto tensor = bind_struct<HeadTensor>(module, "HeadTensor");
@@ -47,7 +46,6 @@ void bind_kernel_params(py::module_& module) {
   FIELD(d), FIELD(d_rounded), FIELD(dv), FIELD(dv_rounded), FIELD(scale_softmax), FIELD(scale_softmax_log2);
   FIELD(is_bf16), FIELD(over_keys), FIELD(over_queries), FIELD(workspace), FIELD(softmax_lse_log2_ptr);
   FIELD(dsoftmax_sum), FIELD(dq_accum_ptr), FIELD(counters);
-  FIELD(debug_flags), FIELD(trace);
 #undef FIELD
 
   auto tile = py::class_<Tile>(module, "Tile");
@@ -59,17 +57,18 @@ void bind_kernel_params(py::module_& module) {
 }
 
 void bind_plan_params(py::module_& module) {
-  py::class_<Rates>(module, "Rates")
-      .def_readwrite("sm_flops_per_us", &Rates::sm_flops_per_us)
-      .def_readwrite("sm_bytes_per_us", &Rates::sm_bytes_per_us)
-      .def_readwrite("bytes_per_us", &Rates::bytes_per_us)
-      .def("set_tune", [](Rates& r, std::vector<float> v) { std::copy(v.begin(), v.end(), r.tune); });
+  auto rates = py::class_<Rates>(module, "Rates");
+#define FIELD(name) ATOMATTN_FIELD(rates, name)
+  FIELD(sm_flops_per_us), FIELD(sm_bytes_per_us), FIELD(bytes_per_us);
+#undef FIELD
 
   auto params = bind_struct<PlanParams>(module, "PlanParams");
 #define FIELD(name) ATOMATTN_FIELD(params, name)
   FIELD(max_requests), FIELD(max_tokens), FIELD(max_columns), FIELD(h_k), FIELD(h_h_k_ratio);
-  FIELD(is_paged), FIELD(d_rounded), FIELD(dv_rounded), FIELD(page_size), FIELD(box_rows), FIELD(tile_rows), FIELD(tile_keys);
-  FIELD(window_size_left), FIELD(window_size_right), FIELD(is_causal), FIELD(fixed_parts), FIELD(num_sm), FIELD(rates), FIELD(workspace);
+  FIELD(is_paged), FIELD(d_rounded), FIELD(dv_rounded), FIELD(page_size), FIELD(box_rows), FIELD(tile_rows),
+      FIELD(tile_keys);
+  FIELD(window_size_left), FIELD(window_size_right), FIELD(is_causal), FIELD(fixed_parts), FIELD(num_sm), FIELD(rates),
+      FIELD(workspace);
 #undef FIELD
 
   auto batch = bind_struct<Batch>(module, "Batch");
@@ -113,9 +112,11 @@ void bind_atoms(py::module_& module) {
 
   // The ids of the pages that hold an atom's keys.
   module.def("read_pages", [](const ForwardParams& params, const Atom& atom) {
-    const auto* pages = reinterpret_cast<const int32_t*>(reinterpret_cast<uintptr_t>(params.block_table) + 4 * atom.request.first_page);
+    const auto* pages =
+        reinterpret_cast<const int32_t*>(reinterpret_cast<uintptr_t>(params.block_table) + 4 * atom.request.first_page);
     if (atom.key_begin == atom.key_end) return std::vector<int>();
-    return std::vector<int>(pages + atom.key_begin / params.page_size, pages + divide_up(atom.key_end, params.page_size));
+    return std::vector<int>(pages + atom.key_begin / params.page_size,
+                            pages + divide_up(atom.key_end, params.page_size));
   });
 
   // The first and one past the last of an atom's keys, for each of its rows.
@@ -151,18 +152,22 @@ void launch_scaled(Params& params, double scale, int device, uintptr_t stream) {
 
 // Params are built once for each layout. A call brings only what changes, into its own copy of them.
 
-void forward(ForwardParams p, const std::array<uintptr_t, 5>& tensors, uintptr_t workspace, double scale, int device, uintptr_t stream) {
+void forward(ForwardParams p, const std::array<uintptr_t, 5>& tensors, uintptr_t workspace, double scale, int device,
+             uintptr_t stream) {
   set_pointers(tensors, p.q_ptr, p.k_ptr, p.v_ptr, p.o_ptr, p.softmax_lse_ptr);
-  move_pointers(workspace - reinterpret_cast<uintptr_t>(p.workspace), p.atoms, p.schedule, p.block_table, p.covered, p.draws,
-                p.oaccum_ptr, p.partial_stats, p.arrivals);
+  move_pointers(workspace - reinterpret_cast<uintptr_t>(p.workspace), p.atoms, p.schedule, p.block_table, p.covered,
+                p.draws, p.oaccum_ptr, p.partial_stats, p.arrivals);
   launch_scaled(p, scale, device, stream);
 }
 
-void backward(BackwardParams p, const std::array<uintptr_t, 10>& tensors, uintptr_t workspace, double scale, int device, uintptr_t stream) {
-  set_pointers(tensors, p.grad_o.ptr, p.q.ptr, p.k.ptr, p.v.ptr, p.o.ptr, p.grad_q.ptr, p.grad_k.ptr, p.grad_v.ptr, p.softmax_lse_ptr, p.grad_lse_ptr);
+void backward(BackwardParams p, const std::array<uintptr_t, 10>& tensors, uintptr_t workspace, double scale, int device,
+              uintptr_t stream) {
+  set_pointers(tensors, p.grad_o.ptr, p.q.ptr, p.k.ptr, p.v.ptr, p.o.ptr, p.grad_q.ptr, p.grad_k.ptr, p.grad_v.ptr,
+               p.softmax_lse_ptr, p.grad_lse_ptr);
   const uintptr_t distance = workspace - reinterpret_cast<uintptr_t>(p.workspace);
   move_pointers(distance, p.softmax_lse_log2_ptr, p.dsoftmax_sum, p.dq_accum_ptr, p.counters);
-  for (Walk* walk : {&p.over_keys, &p.over_queries}) move_pointers(distance, walk->atoms, walk->schedule, walk->covered, walk->draws);
+  for (Walk* walk : {&p.over_keys, &p.over_queries})
+    move_pointers(distance, walk->atoms, walk->schedule, walk->covered, walk->draws);
   launch_scaled(p, scale, device, stream);
 }
 
@@ -172,6 +177,8 @@ void bind_attention(py::module_& module) {
   bind_kernel_params(module);
   bind_plan_params(module);
   bind_atoms(module);
+  module.attr("WIDE_ATOM_COST") = plan::kWideAtomCost;
+  module.attr("WIDE_PART_COST") = plan::kWidePartCost;
   module.attr("NARROW_ROWS") = kNarrowRows;
   module.attr("MAX_MATH_WARPS") = plan::kMaxMathWarps;
   module.def("forward", &forward).def("backward", &backward);

@@ -1,6 +1,8 @@
 # The table of kernel instantiations. Each is a translation unit of its own, and registers itself.
 set(dtypes half_t bfloat16_t)
-set(head_sizes 64_64 128_128 192_128 192_192 256_256)
+# The head sizes of K and V, and in forward the rows of a tile.
+set(forward_shapes 64_64_192 64_64_128 128_128_128 192_128_128 192_192_128 256_256_128)
+set(backward_shapes 64_64 128_128 192_128 192_192 256_256)
 
 # A regular expression that picks instantiations by name, for quick builds.
 set(filter "$ENV{ATOMATTN_KERNELS}")
@@ -33,11 +35,11 @@ endfunction()
 function(add_attention_kernels arch cuda_architectures)
   foreach(pass ${ARGN})
     foreach(dtype ${dtypes})
-      foreach(sizes ${head_sizes})
+      foreach(sizes ${${pass}_shapes})
         set(name ${pass}_sm${arch}_${dtype}_${sizes})
         if(name MATCHES "${filter}")
           string(REGEX MATCH "^[0-9]+" head_dim ${sizes})
-          string(REGEX MATCH "[0-9]+$" head_dim_v ${sizes})
+          string(REPLACE "_" ", " arguments ${sizes})
           configure_file(cpp/instance.cu.in ${name}.cu @ONLY)
           list(APPEND sources ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu)
         endif()
@@ -51,6 +53,7 @@ endfunction()
 
 list(TRANSFORM ATOMATTN_ARCHS APPEND -real OUTPUT_VARIABLE every_architecture)
 add_kernels(portable_kernels "${every_architecture}" cpp/planner.cu cpp/ops.cu)
+set_source_files_properties(cpp/planner.cu PROPERTIES COMPILE_OPTIONS --use_fast_math)
 if(90 IN_LIST ATOMATTN_ARCHS)
   add_attention_kernels(90 90a-real forward backward)
 endif()

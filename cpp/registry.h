@@ -9,8 +9,7 @@ namespace atomattn {
 
 template <class Params>
 struct Kernel {
-  bool is_bf16;
-  int d_rounded, dv_rounded;
+  bool (*serves)(const Params&);
   void (*launch)(const Params&, int device, uintptr_t stream);
 };
 
@@ -20,19 +19,16 @@ std::vector<Kernel<Params>>& kernels() {
   return table;
 }
 
-template <class Launcher>
-bool register_kernel() {
-  kernels<typename Launcher::Params>().push_back({Launcher::kIsBf16, Launcher::kD, Launcher::kDv, &Launcher::launch});
+template <class Params>
+bool register_kernel(bool (*serves)(const Params&), void (*launch)(const Params&, int, uintptr_t)) {
+  kernels<Params>().push_back({serves, launch});
   return true;
 }
 
 template <class Params>
 void launch_kernel(const Params& params, int device, uintptr_t stream) {
   for (const Kernel<Params>& kernel : kernels<Params>()) {
-    if (kernel.is_bf16 == params.is_bf16 && kernel.d_rounded == params.d_rounded &&
-        kernel.dv_rounded == params.dv_rounded) {
-      return kernel.launch(params, device, stream);
-    }
+    if (kernel.serves(params)) return kernel.launch(params, device, stream);
   }
   throw std::runtime_error("this build has no kernel for this dtype and head size: rebuild without ATOMATTN_KERNELS");
 }

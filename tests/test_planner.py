@@ -1,5 +1,7 @@
 """Properties of the real planner, on the host and on the GPU, over seeded random batches."""
 
+import heapq
+import math
 import random
 from collections import defaultdict
 
@@ -151,10 +153,13 @@ def test_a_mixed_batch_starts_both_kinds_at_once():
     assert 20 < sum(first_wave) < 112
 
 
-def test_a_prefill_ends_with_its_shortest_atoms():
+def test_the_sms_finish_a_prefill_together():
     atoms = llama_plan([500, 4000, 900, 3000], [500, 4000, 900, 3000]).atoms
     assert all(atom.num_parts == 1 for atom in atoms)
-    assert max(keys_in([atom]) for atom in atoms[-132:]) <= 512
+    ends = [0] * 132
+    for atom in atoms:
+        heapq.heapreplace(ends, ends[0] + math.ceil(keys_in([atom]) / 128))
+    assert max(ends) <= 1.02 * sum(ends) / 132
 
 
 def test_the_workspace_grows_linearly():

@@ -32,7 +32,8 @@ template <auto kKernel>
 void allow_shared_memory(int bytes, int device) {
   thread_local int allowed_on = -1;
   if (allowed_on == device) return;
-  check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), "reserving shared memory");
+  check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+             "reserving shared memory");
   allowed_on = device;
 }
 

@@ -28,7 +28,7 @@ struct Walk {
   int32_t causal_offset;
   int32_t num_splits, partial_stride;  // parts for each row tile, and scratch rows for each part
   int32_t last_heads;                  // see order_work
-  uint32_t* draws;  // CTAs draw their atoms from this counter, or take every num_sm-th if it is null
+  uint32_t* draws;                     // CTAs draw their atoms from this counter, or take every num_sm-th if it is null
 };
 
 struct ForwardParams : Walk {
@@ -53,8 +53,6 @@ struct ForwardParams : Walk {
   float* partial_stats;        // the softmax's base and sum for each of those rows
   uint32_t* arrivals;          // a counter for each of those rows
   int32_t num_counters;        // a dense launch zeroes this many, from `arrivals` on
-  int32_t debug_flags;
-  int64_t* trace;
 };
 
 // A [batch, row, head, column] tensor with contiguous columns.
@@ -79,13 +77,11 @@ struct BackwardParams {
   // the heads of a group into rows.
   Walk over_keys, over_queries;
 
-  void* workspace;                              // the allocation that holds the plans and all that follows
+  void* workspace;                             // the allocation that holds the plans and all that follows
   float *softmax_lse_log2_ptr, *dsoftmax_sum;  // like the LSE; the second is rowsum(grad_o * o) - grad_lse
   // Where the walk over keys adds up grad_q, in any order. If null, the walk over queries computes it instead.
   float* dq_accum_ptr;
   uint32_t* counters;  // one for each pass over a dense walk
-  int32_t debug_flags;
-  int64_t* trace;
 };
 
 // What DeepSpeed's atom builder writes.
@@ -111,7 +107,6 @@ struct Rates {
   float sm_flops_per_us;  // one SM on wide atoms
   float sm_bytes_per_us;  // one SM on narrow atoms, while memory keeps up
   float bytes_per_us;     // the whole device's memory
-  float tune[8];
 };
 
 // What stays the same for a plan's lifetime.

@@ -9,6 +9,12 @@
 #define ATOMATTN_HD inline
 #endif
 
+#ifdef __CUDA_ARCH__
+#define ATOMATTN_NO_UNROLL _Pragma("unroll 1")
+#else
+#define ATOMATTN_NO_UNROLL
+#endif
+
 namespace atomattn {
 
 // Tokens, keys and window sides stay below this, so that the sum of any two fits an int.

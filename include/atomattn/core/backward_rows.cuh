@@ -83,7 +83,8 @@ __global__ void __launch_bounds__(kRowThreads) finish_backward_kernel(const __gr
     CUTE_UNROLL
     for (int i = 0; i < 2; ++i) {
       const float4 slot = slots[panel][i];
-      const uint32_t low = pack<Element>(slot.x * scale, slot.y * scale), high = pack<Element>(slot.z * scale, slot.w * scale);
+      const uint32_t low = pack<Element>(slot.x * scale, slot.y * scale),
+                     high = pack<Element>(slot.z * scale, slot.w * scale);
       kept[i] = is_high ? high : low;
       traded[i] = __shfl_xor_sync(kAllLanes, is_high ? low : high, 1);
     }

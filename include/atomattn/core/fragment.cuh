@@ -43,7 +43,8 @@ struct RowsAsM {
   template <class Fragment>
   static CUTE_DEVICE auto view(Fragment& fragment) {
     using Groups = Int<decltype(size(fragment))::value / 4>;
-    return make_tensor(fragment.data(), Layout<Shape<Int<2>, Shape<Int<2>, Groups>>, Stride<Int<2>, Stride<Int<1>, Int<4>>>>{});
+    return make_tensor(fragment.data(),
+                       Layout<Shape<Int<2>, Shape<Int<2>, Groups>>, Stride<Int<2>, Stride<Int<1>, Int<4>>>>{});
   }
 };
 

@@ -27,7 +27,9 @@ struct alignas(1024) SharedTile {
 
 // Copies 16 bytes, or writes zeros without reading.
 CUTE_DEVICE void copy_async(uint32_t shared_address, const void* source, bool zeros) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(shared_address), "l"(source), "r"(int(zeros)));
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(
+                   shared_address),
+               "l"(source), "r"(int(zeros)));
 }
 
 // Copies kCount rows from `first` on, which is a multiple of 8. Lane i brings the address of row first + i, or null for

@@ -11,7 +11,8 @@ namespace atomattn {
 
 template <class Element>
 CUTE_DEVICE Element* row_of(const HeadTensor& tensor, int batch, int row, int head) {
-  return static_cast<Element*>(tensor.ptr) + batch * tensor.batch_stride + row * tensor.row_stride + head * tensor.head_stride;
+  return static_cast<Element*>(tensor.ptr) + batch * tensor.batch_stride + row * tensor.row_stride +
+         head * tensor.head_stride;
 }
 
 // Into the LSE and D.
@@ -64,7 +65,7 @@ struct QueryGradientSum {
     return reinterpret_cast<float4*>(params.dq_accum_ptr) + (plane * params.seqlen_q + token) * 16;
   }
 
-  static CUTE_DEVICE int slot(int token, int sixteen, int lane) { return (sixteen ^ token % 2) * 4 + lane; }
+  static CUTE_DEVICE int slot(int token, int sixteen, int lane) { return (sixteen ^ (token & 1)) * 4 + lane; }
 };
 
 }  // namespace atomattn

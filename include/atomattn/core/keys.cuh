@@ -22,7 +22,8 @@ CUTE_DEVICE KeyPlace place_of_key(const ForwardArgs& args, const Request& reques
 CUTE_DEVICE void prefetch_pages(const ForwardArgs& args, const Atom& atom, int first_key, int32_t& unused_shared) {
   const int column = args.by_page.div(first_key) + 8 * lane_id(), last = args.by_page.div(max(atom.key_end - 1, 0));
   if (args.is_paged && first_key < atom.key_end && column < last + 8) {
-    cute::SM80_CP_ASYNC_CACHEALWAYS<int32_t>::copy(args.block_table[atom.request.first_page + min(column, last)], unused_shared);
+    cute::SM80_CP_ASYNC_CACHEALWAYS<int32_t>::copy(args.block_table[atom.request.first_page + min(column, last)],
+                                                   unused_shared);
   }
 }
 
@@ -43,7 +44,8 @@ struct Cache {
   // Null for a key that must read as zeros: one before the atom, after the request, or on a page outside the cache.
   CUTE_DEVICE const Element* row_of(const ForwardArgs& args, const Atom& atom, int key) const {
     const auto [page, row] = place_of_key(args, atom.request, key);
-    const bool exists = key >= atom.key_begin && key < atom.request.num_keys && unsigned(page) < unsigned(args.num_pages);
+    const bool exists =
+        key >= atom.key_begin && key < atom.request.num_keys && unsigned(page) < unsigned(args.num_pages);
     return exists ? data + page * page_stride + row * row_stride + atom.kv_head * head_stride : nullptr;
   }
 };

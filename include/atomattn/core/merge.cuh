@@ -77,7 +77,9 @@ struct PartialRow {
   }
 };
 
-CUTE_DEVICE int partial_of(const Atom& atom, int part, int row) { return atom.first_partial + part * atom.num_rows + row; }
+CUTE_DEVICE int partial_of(const Atom& atom, int part, int row) {
+  return atom.first_partial + part * atom.num_rows + row;
+}
 
 // Publishes what this warp has stored, and tells whether the same warp of every other part has done so too.
 // The counter wraps to 0 with the last arrival, ready for the next launch.

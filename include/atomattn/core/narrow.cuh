@@ -40,7 +40,8 @@ struct NarrowExchange {
   CUTE_DEVICE PartialRow<kDv> load(int warp, int row) const {
     PartialRow<kDv> partial{stats[warp][row]};
     CUTE_UNROLL
-    for (int i = 0; i < partial.kPairs; ++i) partial.pairs[i] = reinterpret_cast<float2&>(value(warp, row, partial.column(i)));
+    for (int i = 0; i < partial.kPairs; ++i)
+      partial.pairs[i] = reinterpret_cast<float2&>(value(warp, row, partial.column(i)));
     return partial;
   }
 };
@@ -100,7 +101,8 @@ class NarrowWarp {
     // An accumulator and a B operand hold their 8x8 blocks transposed.
     auto blocks = cute::recast<uint32_t>(weights);
     CUTE_UNROLL
-    for (int i = 0; i < size(blocks); ++i) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(blocks(i)));
+    for (int i = 0; i < size(blocks); ++i)
+      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(blocks(i)));
     return weights;
   }
 
@@ -110,7 +112,8 @@ class NarrowWarp {
     const auto copier = make_tiled_copy_A(cute::Copy_Atom<cute::SM75_U16x8_LDSM_T, Element>{}, Mma{});
     const auto own = copier.get_slice(lane_id());
     const auto slice = values.template rows<kSliceKeys>(row);
-    const auto source = own.partition_S(composition(slice, Layout<Shape<Int<kDv>, Int<kSliceKeys>>, Stride<Int<kSliceKeys>, Int<1>>>{}));
+    const auto source = own.partition_S(
+        composition(slice, Layout<Shape<Int<kDv>, Int<kSliceKeys>>, Stride<Int<kSliceKeys>, Int<1>>>{}));
     Registers<Element, 4 * 2, kDv / 16, 1> operand;
     copy(copier, source, own.retile_D(operand));
     gemm(Mma{}, operand(_, _, 0), weights, out_);
@@ -123,14 +126,16 @@ class NarrowWarp {
       const RowStats stats = softmax_.total(r);
       if (RowsAsN::first_column() == 0) exchange.stats[warp][RowsAsN::row(r)] = stats;
       CUTE_UNROLL
-      for (int i = 0; i < size<1>(out); ++i) exchange.value(warp, RowsAsN::row(r), 8 * i + RowsAsN::first_column()) = out(r, i);
+      for (int i = 0; i < size<1>(out); ++i)
+        exchange.value(warp, RowsAsN::row(r), 8 * i + RowsAsN::first_column()) = out(r, i);
     }
   }
 };
 
 // After all warps have published, warp w combines rows w, w + 8, ... into the output or into the atom's partial.
 template <class Element, int kDv>
-CUTE_DEVICE void combine_warps(const ForwardArgs& args, const Atom& atom, const NarrowExchange<kDv>& exchange, int warp) {
+CUTE_DEVICE void combine_warps(const ForwardArgs& args, const Atom& atom, const NarrowExchange<kDv>& exchange,
+                               int warp) {
   const NarrowTeams teams(atom.num_rows);
   CUTE_NO_UNROLL
   for (int row = warp; row < atom.num_rows; row += kNarrowWarps) {
@@ -152,7 +157,8 @@ template <class Element, int kDv>
 CUTE_DEVICE void merge_narrow_if_last(const ForwardArgs& args, const Atom& atom, int warp) {
   if (atom.num_parts == 1 || warp >= atom.num_rows || !arrive_last(args, atom, warp)) return;
   CUTE_NO_UNROLL
-  for (int row = warp; row < atom.num_rows; row += kNarrowWarps) merge_parts<Element, kDv, 1, kDv <= 128 ? 16 : 8>(args, atom, row);
+  for (int row = warp; row < atom.num_rows; row += kNarrowWarps)
+    merge_parts<Element, kDv, 1, kDv <= 128 ? 16 : 8>(args, atom, row);
 }
 
 }  // namespace atomattn

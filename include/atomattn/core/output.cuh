@@ -46,7 +46,8 @@ CUTE_DEVICE void store_lse(const ForwardArgs& args, const Atom& atom, int first_
 }
 
 template <class Element, class Out>
-CUTE_DEVICE void store_rows(const ForwardArgs& args, const Atom& atom, int first_row, const Out& out, const RowStats (&stats)[2]) {
+CUTE_DEVICE void store_rows(const ForwardArgs& args, const Atom& atom, int first_row, const Out& out,
+                            const RowStats (&stats)[2]) {
   CUTE_UNROLL
   for (int r = 0; r < 2; ++r) {
     const RowPlace place = place_of(args, atom, first_row + RowsAsM::row(r));
@@ -55,7 +56,8 @@ CUTE_DEVICE void store_rows(const ForwardArgs& args, const Atom& atom, int first
 }
 
 template <class Element, int kDv, class Out>
-CUTE_DEVICE void store_part_and_merge_if_last(const ForwardArgs& args, const Atom& atom, int first_row, const Out& out, const RowStats (&stats)[2]) {
+CUTE_DEVICE void store_part_and_merge_if_last(const ForwardArgs& args, const Atom& atom, int first_row, const Out& out,
+                                              const RowStats (&stats)[2]) {
   CUTE_UNROLL
   for (int r = 0; r < 2; ++r) {
     const int row = first_row + RowsAsM::row(r), partial = partial_of(atom, atom.part, row);
@@ -79,7 +81,8 @@ CUTE_DEVICE void for_each_uncovered(const Walk& walk, int heads, Visit visit) {
   if (!walk.atoms) return;
   for (int64_t first = blockIdx.x; first < walk.total_q; first += 32 * gridDim.x) {
     const int64_t own = first + lane_id() * gridDim.x;
-    for (uint32_t lanes = __ballot_sync(kAllLanes, own < walk.total_q && !walk.covered[own]); lanes; lanes &= lanes - 1) {
+    for (uint32_t lanes = __ballot_sync(kAllLanes, own < walk.total_q && !walk.covered[own]); lanes;
+         lanes &= lanes - 1) {
       CUTE_NO_UNROLL
       for (int head = 0; head < heads; ++head) visit(int(first + (__ffs(lanes) - 1) * gridDim.x), head);
     }

@@ -8,6 +8,12 @@
 
 namespace atomattn {
 
+template <class Element, int kD, int kDv, class Params>
+bool has_heads(const Params& params) {
+  return params.is_bf16 == std::is_same_v<Element, cutlass::bfloat16_t> && params.d_rounded == kD &&
+         params.dv_rounded == kDv;
+}
+
 // The params as a kernel takes them, with its divisions prepared.
 struct ForwardArgs : ForwardParams {
   cutlass::FastDivmod by_group, by_page, by_box;
@@ -15,7 +21,12 @@ struct ForwardArgs : ForwardParams {
   bool rows_form_boxes;  // whether any aligned 16 rows are a rectangle of tokens and heads
 
   explicit ForwardArgs(const ForwardParams& params)
-      : ForwardParams(params), by_group(h_h_k_ratio), by_page(greater(page_size, 1)), by_box(box_rows), rule(scale_softmax_log2), rows_form_boxes((h_h_k_ratio & (h_h_k_ratio - 1)) == 0 && tile_rows % h_h_k_ratio == 0) {}
+      : ForwardParams(params),
+        by_group(h_h_k_ratio),
+        by_page(greater(page_size, 1)),
+        by_box(box_rows),
+        rule(scale_softmax_log2),
+        rows_form_boxes((h_h_k_ratio & (h_h_k_ratio - 1)) == 0 && tile_rows % h_h_k_ratio == 0) {}
 };
 
 struct RowPlace {
@@ -24,7 +35,8 @@ struct RowPlace {
 
   template <class Element>
   CUTE_DEVICE const Element* q(const ForwardParams& p) const {
-    return static_cast<const Element*>(p.q_ptr) + batch * p.q_batch_stride + token * p.q_row_stride + head * p.q_head_stride;
+    return static_cast<const Element*>(p.q_ptr) + batch * p.q_batch_stride + token * p.q_row_stride +
+           head * p.q_head_stride;
   }
 
   template <class Element>
@@ -41,7 +53,8 @@ CUTE_DEVICE RowPlace place_of(const ForwardArgs& args, const Atom& atom, int row
   int token, head;
   args.by_group(token, head, atom.first_row + row);
   token += atom.request.first_token;
-  return {atom.request.batch, token, atom.kv_head * args.h_h_k_ratio + head, row < atom.num_rows && token < args.total_q};
+  return {atom.request.batch, token, atom.kv_head * args.h_h_k_ratio + head,
+          row < atom.num_rows && token < args.total_q};
 }
 
 // The scores of a warp whose rows start at `first_row`. Rows past the atom's end copy its last row's keys, so that

@@ -78,7 +78,8 @@ class Softmax {
 
  private:
   template <class Fragment, class Weights>
-  CUTE_DEVICE void exponentiate(const Fragment& scores, const float (&scales)[2], Weights& weights, float (&sums)[2]) const {
+  CUTE_DEVICE void exponentiate(const Fragment& scores, const float (&scales)[2], Weights& weights,
+                                float (&sums)[2]) const {
     auto pairs = cute::recast<uint32_t>(weights);
     sums[0] = sums[1] = -0.f;
     CUTE_UNROLL
@@ -109,7 +110,8 @@ class Softmax {
   static CUTE_DEVICE float largest(const Row& row, float scale) {
     float top[4] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
     CUTE_UNROLL
-    for (int column = 0; column < size(row); ++column) top[column % 4] = column < 4 ? row(column) : fmaxf(top[column % 4], row(column));
+    for (int column = 0; column < size(row); ++column)
+      top[column % 4] = column < 4 ? row(column) : fmaxf(top[column % 4], row(column));
     return __fmul_rn(reduce_row<View>(fmaxf(fmaxf(top[0], top[1]), fmaxf(top[2], top[3])), Max{}), scale);
   }
 

@@ -17,7 +17,6 @@ ATOMATTN_HD HeadItem order_work(int index, int heads, int items, int last_heads)
   return late < 0 ? HeadItem{index / items, index % items} : HeadItem{leading + late % last_heads, late / last_heads};
 }
 
-// Longer rows go first. Those are the later ones under a causal band, and the earlier ones under its mirror image.
 ATOMATTN_HD Atom dense_atom(const Walk& params, int index) {
   Request request{};
   request.first_position = params.causal_offset;
@@ -26,7 +25,7 @@ ATOMATTN_HD Atom dense_atom(const Walk& params, int index) {
   const RowTiles tiles(params, request);
   const int count = tiles.count(), parts = params.num_splits;
   const auto [head, item] = order_work(index, params.b * params.h_k, count * parts, params.last_heads);
-  const int part = item / count, tile = tiles.band.right < 0 ? item % count : count - 1 - item % count;
+  const int part = item / count, tile = tiles.by_length(item % count);
 
   Atom atom = tiles.atom(tile, head % params.h_k, part, parts);
   atom.request.batch = head / params.h_k;

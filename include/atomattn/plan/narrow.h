@@ -69,7 +69,8 @@ struct NarrowLine {
     if (round == strategy.rounds) return length;
     const int64_t begin = int64_t(double(length) * before_round(round, strategy.rounds));
     const int64_t end = int64_t(double(length) * before_round(round + 1, strategy.rounds));
-    return begin + (end - begin) * (segment % strategy.narrow_ctas) / strategy.narrow_ctas;
+    return begin +
+           int64_t(double(end - begin) * (float(segment - round * strategy.narrow_ctas) / strategy.narrow_ctas));
   }
 
   // Where a segment starts. A cut near the end of a unit moves there, which saves a merge.
@@ -78,7 +79,7 @@ struct NarrowLine {
     if (segment == 0 || segment == num_segments()) return point;
     // Under half of the segment on either side, so that no two cuts meet.
     const int64_t room = (lesser(even_cut(segment + 1) - point, point - even_cut(segment - 1)) - 1) / 2;
-    const int64_t reach = lesser<int64_t>(room, int64_t(params.rates.tune[3]) / bytes_per_key(params));
+    const int64_t reach = lesser<int64_t>(room, kNarrowSplitBytes / bytes_per_key(params));
     const Unit unit = unit_at(point);
     const int64_t nearer = point - unit.begin <= unit.end - point ? unit.begin : unit.end;
     return greater(nearer - point, point - nearer) <= reach ? nearer : point;
@@ -88,9 +89,10 @@ struct NarrowLine {
   ATOMATTN_HD int key_at(const Unit& unit, Interval keys, int64_t point) const {
     if (point <= unit.begin) return keys.begin;
     if (point >= unit.end) return keys.end;
-    const int step = greater(params.box_rows, 16);
-    const int key = keys.begin + int((point - unit.begin) * keys.size() / (unit.end - unit.begin));
-    return clamp((key + step / 2) / step * step, keys.begin, keys.end);
+    const int step = greater(params.box_rows, 16);  // a power of two
+    const int key =
+        keys.begin + int(float(int(point - unit.begin)) * (float(keys.size()) / float(int(unit.end - unit.begin))));
+    return clamp((key + step / 2) & -step, keys.begin, keys.end);
   }
 
   // The atom where a unit and a segment overlap.

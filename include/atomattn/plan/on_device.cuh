@@ -9,6 +9,7 @@
 namespace atomattn::plan {
 
 inline constexpr int kPlannerThreads = 768;
+inline constexpr int kSharedArrayBytes = 39 << 10;
 inline constexpr int kColumnsPerCopy = 4 * kPlannerThreads;
 
 struct BlockTeam {
@@ -44,7 +45,11 @@ static __global__ void __launch_bounds__(kPlannerThreads)
   if (blockIdx.x == 0) {
     __shared__ int ranks[kRanks + 1];
     BlockTeam team{ranks};
-    make_plan(team, params, workspace, batch);
+    // The planner's own arrays are searched again and again, so they stay in shared memory if they fit.
+    __shared__ __align__(16) char own_arrays[kSharedArrayBytes];
+    Workspace near = workspace;
+    if (near.place_own_arrays(own_arrays, batch.num_requests) > kSharedArrayBytes) near = workspace;
+    make_plan(team, params, near, batch);
   } else {
     const int64_t copies = int64_t(divide_up(batch.num_columns, kColumnsPerCopy)) * batch.num_requests;
     for (int64_t copy = blockIdx.x - 1; copy < copies; copy += gridDim.x - 1) {

@@ -12,6 +12,18 @@
 
 namespace atomattn::plan {
 
+ATOMATTN_HD void fill_ones(uint8_t* begin, uint8_t* end) {
+  while (begin < end) {
+    const bool is_word = reinterpret_cast<uintptr_t>(begin) % 8 == 0 && begin + 8 <= end;
+    if (is_word) {
+      *reinterpret_cast<uint64_t*>(begin) = 0x0101010101010101;
+    } else {
+      *begin = 1;
+    }
+    begin += is_word ? 8 : 1;
+  }
+}
+
 ATOMATTN_HD void write_atom(const PlanParams& params, const Workspace& workspace, int place, const Atom& atom) {
   workspace.atoms[place] = atom;
   if (atom.part > 0) return;
@@ -20,9 +32,8 @@ ATOMATTN_HD void write_atom(const PlanParams& params, const Workspace& workspace
   }
   if (atom.kv_head == 0) {
     const int last = (atom.first_row + atom.num_rows - 1) / params.h_h_k_ratio;
-    for (int token = atom.first_row / params.h_h_k_ratio; token <= last; ++token) {
-      workspace.covered[atom.request.first_token + token] = 1;
-    }
+    fill_ones(workspace.covered + atom.request.first_token + atom.first_row / params.h_h_k_ratio,
+              workspace.covered + atom.request.first_token + last + 1);
   }
 }
 
@@ -38,7 +49,9 @@ ATOMATTN_HD void make_plan(Team& team, const PlanParams& params, const Workspace
   const auto measure = [&](int index) {
     const Request request = workspace.requests[index] = describe(params, batch, index);
     const int rows = request.num_tokens * params.h_h_k_ratio;
-    return rows == 0 ? Work{} : rows <= kNarrowRows && params.fixed_parts == 0 ? narrow_work(params, request) : wide_work(params, request);
+    return rows == 0                                        ? Work{}
+           : rows <= kNarrowRows && params.fixed_parts == 0 ? narrow_work(params, request)
+                                                            : wide_work(params, request);
   };
   team.scan(num_requests, measure, workspace.work_before);
   const Work work = workspace.work_before[num_requests];
@@ -49,19 +62,26 @@ ATOMATTN_HD void make_plan(Team& team, const PlanParams& params, const Workspace
     // Split less until the partial results fit. Unsplit atoms always do.
     for (int limit = strategy.wide_limit;; limit += 1 + limit / 8) {
       team.scan(num_requests, [&](int i) { return count_wide(params, workspace, i, limit); }, workspace.wide_before);
-      if (workspace.wide_before[num_requests].partial_atoms <= workspace.max_wide_partials) break;
+      if (int64_t(workspace.wide_before[num_requests].partial_pieces) * params.h_k <= workspace.max_wide_partials)
+        break;
     }
-    num_wide = int(workspace.wide_before[num_requests].atoms);
+    const int num_pieces = workspace.wide_before[num_requests].pieces;
+    num_wide = num_pieces * params.h_k;
 
     // A counting sort by rank.
     const WideAtoms wide{params, workspace, num_requests, greater(1, params.num_sm - strategy.narrow_ctas)};
     team.for_each(kRanks, [&](int rank) { team.ranks[rank] = 0; });
-    team.for_each(num_wide, [&](int index) { team.increment(team.ranks[wide.at(index).rank]); });
-    team.scan(kRanks, [&](int rank) { return team.ranks[rank]; }, team.ranks);
-    team.for_each(num_wide, [&](int index) {
-      const auto [atom, rank] = wide.at(index);
-      emit(strategy.narrow_ctas + team.increment(team.ranks[rank]), atom);
-    });
+    // One copy of the code, so that both passes round a rank alike.
+    ATOMATTN_NO_UNROLL
+    for (int writes = 0; writes < 2; ++writes) {
+      if (writes) team.scan(kRanks, [&](int rank) { return team.ranks[rank]; }, team.ranks);
+      team.for_each(num_pieces, [&](int piece) {
+        wide.for_each_head(piece, [&](const Atom& atom, int rank) {
+          const int place = team.increment(team.ranks[rank]);
+          if (writes) emit(strategy.narrow_ctas + place, atom);
+        });
+      });
+    }
   }
 
   const NarrowLine line{params, workspace, strategy, num_requests, num_wide};
@@ -75,7 +95,8 @@ ATOMATTN_HD void make_plan(Team& team, const PlanParams& params, const Workspace
 
   team.for_each(1, [&](int) {
     const int wide_end = strategy.narrow_ctas + num_wide, num_ctas = lesser(wide_end, params.num_sm);
-    *workspace.schedule = {num_ctas, strategy.narrow_ctas, {wide_end, num_wide + num_segments, 0}, {num_ctas, wide_end, 0}};
+    *workspace.schedule = {
+        num_ctas, strategy.narrow_ctas, {wide_end, num_wide + num_segments, 0}, {num_ctas, wide_end, 0}};
   });
 }
 

@@ -24,6 +24,9 @@ struct RowTiles {
   ATOMATTN_HD int count() const { return divide_up(num_rows(), tile_rows); }
   ATOMATTN_HD int rows(int tile) const { return lesser(tile_rows, num_rows() - tile * tile_rows); }
 
+  // From the tile that sees most keys on. That is the last under a causal band, and the first under its mirror image.
+  ATOMATTN_HD int by_length(int rank) const { return band.right < 0 ? rank : count() - 1 - rank; }
+
   ATOMATTN_HD Interval keys(int tile) const {
     const int first = tile * tile_rows, last = first + rows(tile) - 1;
     return band.visible(request, first / group, last / group);
@@ -36,10 +39,13 @@ struct RowTiles {
   // The caller places its partial results, if it has several parts.
   ATOMATTN_HD Atom atom(int tile, int kv_head, int part, int num_parts) const {
     const Interval all = keys(tile);
-    Atom atom{request, tile * tile_rows, int16_t(rows(tile)), int16_t(kv_head), all.begin, all.end, part, num_parts, 0, kNoAtom};
+    Atom atom{request, tile * tile_rows, int16_t(rows(tile)), int16_t(kv_head), all.begin, all.end, part, num_parts,
+              0,       kNoAtom};
     if (num_parts > 1) {
       const int origin = all.begin - all.begin % key_alignment, total = key_tiles(all);
-      const auto start_of = [&](int p) { return clamp(origin + total * p / num_parts * tile_keys, all.begin, all.end); };
+      const auto start_of = [&](int p) {
+        return clamp(origin + total * p / num_parts * tile_keys, all.begin, all.end);
+      };
       atom.key_begin = start_of(part);
       atom.key_end = start_of(part + 1);
     }

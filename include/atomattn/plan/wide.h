@@ -23,11 +23,12 @@ ATOMATTN_HD Work wide_work(const PlanParams& params, const Request& request) {
 // A request past the capacity gets no atoms. Only offsets that overlap many times can cause that.
 ATOMATTN_HD WideCount count_wide(const PlanParams& params, const Workspace& workspace, int index, int limit) {
   const int64_t units_after = workspace.work_before[index + 1].wide_units;
-  const int64_t units = units_after - workspace.work_before[index].wide_units;
-  if (units == 0 || units_after > workspace.max_wide_units) return {};
-  if (params.fixed_parts > 0) return {units * params.fixed_parts, 0};
-  const int parts = divide_up(wide_work(params, workspace.requests[index]).longest_wide, limit);
-  return {units * parts, parts > 1 ? units * parts : 0};
+  if (units_after == workspace.work_before[index].wide_units || units_after > workspace.max_wide_units) return {};
+  const Request& request = workspace.requests[index];
+  const int tiles = RowTiles(params, request).count();
+  if (params.fixed_parts > 0) return {tiles * params.fixed_parts, 0};
+  const int parts = divide_up(wide_work(params, request).longest_wide, limit);
+  return {tiles * parts, parts > 1 ? tiles * parts : 0};
 }
 
 struct WideAtoms {
@@ -36,39 +37,36 @@ struct WideAtoms {
   int num_requests;
   int num_ctas;
 
-  struct Ranked {
-    Atom atom;
-    int rank;  // atoms start in the order of their ranks
-  };
-
-  // Indices run over requests, KV heads, parts and row tiles, so that neighbours read the same keys from L2.
-  ATOMATTN_HD Ranked at(int index) const {
+  // Calls visit(atom, rank) for each KV head of one piece, which is a part of a row tile. Atoms start in the order of
+  // their ranks. That runs over requests, KV heads, parts and row tiles, so that neighbours find their keys in L2.
+  template <class Visit>
+  ATOMATTN_HD void for_each_head(int piece, Visit visit) const {
     const WideCount* before = workspace.wide_before;
-    const int r = last_where(num_requests, [&](int i) { return before[i].atoms <= index; });
+    const int r = last_where(num_requests, [&](int i) { return before[i].pieces <= piece; });
     const RowTiles tiles(params, workspace.requests[r]);
-    const int num_atoms = int(before[r + 1].atoms - before[r].atoms), local = index - int(before[r].atoms);
-    const int num_tiles = tiles.count(), parts = num_atoms / (num_tiles * params.h_k);
-    const int tile = num_tiles - 1 - local % num_tiles;
-    const int part = local / num_tiles % parts, kv_head = local / num_tiles / parts;
+    const int pieces = before[r + 1].pieces - before[r].pieces, local = piece - before[r].pieces;
+    const int num_tiles = tiles.count(), parts = pieces / num_tiles, part = local / num_tiles;
+    const int tile = tiles.by_length(local - part * num_tiles);
+    Atom atom = tiles.atom(tile, 0, part, parts);
 
-    Atom atom = tiles.atom(tile, kv_head, part, parts);
-    if (parts > 1 && params.fixed_parts == 0) {
-      const int first_slot = int(before[r].partial_atoms) + (kv_head * num_tiles + tile) * parts;
-      atom.first_partial = workspace.first_wide_partial + first_slot * params.tile_rows;
+    // Atoms keep that order until the last waves, where the longest go first so that the SMs finish together.
+    const Work& all = workspace.work_before[num_requests];
+    const auto latest_start = [&](float key_tiles) { return all.wide_cost - 2.f * num_ctas * key_tiles; };
+    const float last_waves = latest_start(float(tiles.key_tiles(tiles.keys(tiles.by_length(0)))) / parts);
+    const float late_start = latest_start(tiles.key_tiles({atom.key_begin, atom.key_end}));
+    const float earliest = fminf(0.f, latest_start(all.longest_wide)), to_rank = kRanks / (all.wide_cost - earliest);
+    const float begin = workspace.work_before[r].wide_cost;
+    const float head_cost = (workspace.work_before[r + 1].wide_cost - begin) / params.h_k;
+
+    for (int head = 0; head < params.h_k; ++head) {
+      atom.kv_head = int16_t(head);
+      if (before[r + 1].partial_pieces > before[r].partial_pieces) {
+        const int slot = before[r].partial_pieces * params.h_k + head * pieces + tile * parts;
+        atom.first_partial = workspace.first_wide_partial + slot * params.tile_rows;
+      }
+      const float start = begin + head_cost * (head + float(local) / pieces);
+      visit(atom, clamp(int(((start < last_waves ? start : late_start) - earliest) * to_rank), 0, kRanks - 1));
     }
-
-    const float begin = workspace.work_before[r].wide_cost, end = workspace.work_before[r + 1].wide_cost;
-    return {atom, rank(begin + (end - begin) * local / num_atoms, tiles.key_tiles({atom.key_begin, atom.key_end}),
- divide_up(tiles.key_tiles(tiles.keys(tiles.band.right < 0 ? 0 : num_tiles - 1)), parts))};
-  }
-
-  // Atoms keep their order until the last waves, where the longest go first so that the SMs finish together.
-  ATOMATTN_HD int rank(float work_before, int key_tiles, int longest_of_request) const {
-    const Work& work = workspace.work_before[num_requests];
-    const auto latest_start = [&](int tiles) { return work.wide_cost - 2.f * num_ctas * tiles; };
-    const float start = work_before < latest_start(longest_of_request) ? work_before : latest_start(key_tiles);
-    const float earliest = fminf(0.f, latest_start(work.longest_wide));
-    return clamp(int((start - earliest) / (work.wide_cost - earliest) * kRanks), 0, kRanks - 1);
   }
 };
 

@@ -28,22 +28,22 @@ struct Work {
   }
 };
 
-// The wide atoms of a run of requests, and those among them that write partial results.
+// The wide atoms of a run of requests for each KV head, and those among them that write partial results.
 struct WideCount {
-  int64_t atoms, partial_atoms;
+  int32_t pieces, partial_pieces;
 
   ATOMATTN_HD friend WideCount operator+(const WideCount& a, const WideCount& b) {
-    return {a.atoms + b.atoms, a.partial_atoms + b.partial_atoms};
+    return {a.pieces + b.pieces, a.partial_pieces + b.partial_pieces};
   }
 };
 
-inline constexpr int kMaxRounds = 4;         // narrow segments for each SM
+inline constexpr int kMaxRounds = 4;          // narrow segments for each SM
 inline constexpr int kWidePartialsPerSm = 4;  // wide atoms that may write partial results
-inline constexpr int kRanks = 2048;           // buckets of the sort that orders wide atoms
+inline constexpr int kRanks = 1535;           // buckets of the sort that orders wide atoms
 inline constexpr int kMaxMathWarps = 12;      // each counts its own rows' arrivals
 
 struct Workspace {
-  int max_wide_units, max_wide_partials, max_atoms;
+  int max_wide_units, max_wide_partials, max_segments, max_atoms;
   int narrow_partial_stride;  // rows
   int first_wide_partial;     // the narrow partial rows come first
 
@@ -65,12 +65,13 @@ struct Workspace {
 
   explicit Workspace(const PlanParams& params) : base_(reinterpret_cast<uintptr_t>(params.workspace)) {
     const int64_t rows = int64_t(params.max_tokens) * params.h_h_k_ratio;
-    const int max_segments = kMaxRounds * params.num_sm;
+    max_segments = kMaxRounds * params.num_sm;
     const bool merges = params.fixed_parts == 0, has_wide = rows > kNarrowRows || !merges;
     // Twice the rows: one bad offset can make requests overlap, and must not crowd out the others.
     max_wide_units = has_wide ? int(params.h_k * (2 * rows / params.tile_rows + params.max_requests)) : 0;
     max_wide_partials = has_wide && merges ? kWidePartialsPerSm * params.num_sm : 0;
-    max_atoms = max_wide_units * greater(params.fixed_parts, 1) + max_wide_partials + max_segments + params.max_requests * params.h_k;
+    max_atoms = max_wide_units * greater(params.fixed_parts, 1) + max_wide_partials + max_segments +
+                params.max_requests * params.h_k;
     narrow_partial_stride = int(clamp<int64_t>(rows, kMaxMathWarps, kNarrowRows));
     first_wide_partial = merges * 2 * max_segments * narrow_partial_stride;
     const size_t partial_rows = first_wide_partial + size_t(max_wide_partials) * params.tile_rows;
@@ -82,10 +83,16 @@ struct Workspace {
     take(arrivals, partial_rows);
     take(partial_stats, 2 * partial_rows);
     take(partial_out, partial_rows * params.dv_rounded);
-    take(requests, params.max_requests);
-    take(work_before, params.max_requests + 1);
-    take(wide_before, params.max_requests + 1);
-    take(cuts, max_segments + 1);
+    bytes += round_up(place_own_arrays(reinterpret_cast<char*>(base_ + bytes), params.max_requests), 256);
+  }
+
+  // Returns their size.
+  ATOMATTN_HD size_t place_own_arrays(char* start, int num_requests) {
+    requests = reinterpret_cast<Request*>(start);
+    work_before = reinterpret_cast<Work*>(requests + num_requests);
+    wide_before = reinterpret_cast<WideCount*>(work_before + num_requests + 1);
+    cuts = reinterpret_cast<int64_t*>(wide_before + num_requests + 1);
+    return reinterpret_cast<char*>(cuts + max_segments + 1) - start;
   }
 
  private:

@@ -30,35 +30,30 @@ struct BackwardConfig {
   static constexpr bool kAddsQueryGradients = kOwnsKeys && (kGradients & kGradQ);
 
   // Large heads leave registers for 48 streamed rows with two gradients, and shared memory for 48 with two operands.
-  static constexpr bool kIsTight = kD == 256 ? kHasScoreGradients : kD == 192 && kHasScoreGradients && kHasValueGradients;
+  static constexpr bool kIsTight =
+      kD == 256 ? kHasScoreGradients : kD == 192 && kHasScoreGradients && kHasValueGradients;
   static constexpr int kRows = backward_tile(kD, kDv).rows, kStreamed = kIsTight ? 48 : backward_tile(kD, kDv).keys;
 
   static constexpr int kMathWarps = kRows / 16, kLoadingWarps = 3, kThreads = 128 + 32 * kMathWarps;
-  static constexpr int kProducerRegisters = 40, kMathRegisters = 232;
+  static constexpr int kProducerRegisters = 24, kMathRegisters = 240;
 
   // A second stage of owned rows hides their load, which matters on short sequences.
   static constexpr int kOwnStages = kD <= 128 && !kAddsQueryGradients ? 2 : 1;
   static constexpr int kScoreStages = kD == 256 ? 2 : 3;
   static constexpr int kGradientStages = (kD == 64 && kAddsQueryGradients) || (kDv > 128 && kHasScoreGradients) ? 2 : 3;
 
-  template <bool kExists, class T>
-  using Optional = std::conditional_t<kExists, T, cute::tuple<>>;
-
-  struct Owned {
+  struct OneOperand {
     SharedTile<Element, kRows, kD> for_scores;
-    [[no_unique_address]] Optional<kHasScoreGradients, SharedTile<Element, kRows, kDv>> for_gradients;
   };
+  struct TwoOperands : OneOperand {
+    SharedTile<Element, kRows, kDv> for_gradients;
+  };
+  using Owned = std::conditional_t<kHasScoreGradients, TwoOperands, OneOperand>;
   using ScoreTile = SharedTile<Element, kStreamed, kD>;
   using GradientTile = SharedTile<Element, kStreamed, kDv>;
 
   struct QueryStats {
     float lse_log2[kStreamed], deltas[kStreamed];
-  };
-
-  // dS goes through shared memory, since each warpgroup's part of grad_q needs all the keys.
-  struct QueryGradientBuffers {
-    SharedTile<Element, kRows, kStreamed> score_gradients[2];
-    float4 sums[kMathWarps][16][16];
   };
 };
 
@@ -74,26 +69,37 @@ struct BackwardArgs : BackwardParams {
   int group;  // query heads for each KV head
 };
 
+// What an owner of keys needs to add up grad_q. dS goes through shared memory, since each warpgroup's part of grad_q
+// needs all the keys.
+template <class Config, bool = Config::kAddsQueryGradients>
+struct QueryGradientBuffers {};
+
+template <class Config>
+struct QueryGradientBuffers<Config, true> {
+  SharedTile<typename Config::Element, Config::kRows, Config::kStreamed> score_gradients[2];
+  float4 sums[Config::kMathWarps][16][16];
+};
+
 template <class Config>
 struct BackwardShared {
   typename Config::Owned owned[Config::kOwnStages];
   typename Config::ScoreTile for_scores[Config::kScoreStages];
   typename Config::GradientTile for_gradients[Config::kGradientStages];
-  typename Config::template Optional<Config::kAddsQueryGradients, typename Config::QueryGradientBuffers> query_gradients;
+  QueryGradientBuffers<Config> query_gradients;
   alignas(16) typename Config::QueryStats stats[Config::kOwnsKeys ? Config::kGradientStages : 1];  // they come with dO
 
   AtomRing atoms;
   RingBarriers<Config::kOwnStages> own_barriers;
   RingBarriers<Config::kScoreStages> score_barriers;
   RingBarriers<Config::kGradientStages> gradient_barriers;
-  Barrier score_gradients_written;
+  RingBarriers<2> score_gradient_barriers;
 
   CUTE_DEVICE void init_barriers() {
     atoms.init(Config::kMathWarps + Config::kLoadingWarps);
     own_barriers.init(Config::kMathWarps);
     score_barriers.init(Config::kMathWarps);
     gradient_barriers.init(Config::kMathWarps);
-    if (lane_id() == 0) score_gradients_written.init(Config::kMathWarps);
+    score_gradient_barriers.init(Config::kMathWarps, Config::kMathWarps);
     cutlass::arch::fence_barrier_init();
   }
 

@@ -16,13 +16,11 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
       [&](auto& shared, int warp) { BackwardGroup<Config>(args, shared, warp).run(); });
 }
 
-template <class Element, int kHeadDim, int kHeadDimV>
+template <class Element, int kD, int kDv>
 struct backward_launcher {
-  using Params = BackwardParams;
-  static constexpr bool kIsBf16 = std::is_same_v<Element, cutlass::bfloat16_t>;
-  static constexpr int kD = kHeadDim, kDv = kHeadDimV;
+  static bool serves(const BackwardParams& p) { return has_heads<Element, kD, kDv>(p); }
 
-  static void launch(const Params& p, int device, uintptr_t stream_handle) {
+  static void launch(const BackwardParams& p, int device, uintptr_t stream_handle) {
     const DeviceGuard guard(device);
     const auto stream = reinterpret_cast<cudaStream_t>(stream_handle);
     launch_early(prepare_backward_kernel<Element, kDv>, row_blocks(p), kRowThreads, 0, stream, p);
@@ -44,20 +42,23 @@ struct backward_launcher {
 
  private:
   template <int kGradients>
-  static void launch_pass(const Params& p, int pass, int device, cudaStream_t stream) {
+  static void launch_pass(const BackwardParams& p, int pass, int device, cudaStream_t stream) {
     using Config = BackwardConfig<Element, kD, kDv, kGradients>;
-    BackwardArgs args{p, Config::kOwnsKeys ? p.over_keys : p.over_queries, ScoreRule(p.scale_softmax_log2), p.h / p.h_k};
+    BackwardArgs args{p, Config::kOwnsKeys ? p.over_keys : p.over_queries, ScoreRule(p.scale_softmax_log2),
+                      p.h / p.h_k};
     if (args.walk.draws) args.walk.draws = p.counters + pass;
 
     const auto map = [&](const HeadTensor& tensor, int columns, int rows, int heads, int box_rows) {
       const Extent inner{rows, tensor.row_stride, box_rows}, middle{heads, tensor.head_stride};
       if (!args.walk.atoms) return make_tensor_map(tensor.ptr, columns, inner, middle, {p.b, tensor.batch_stride});
       const int64_t stride = rows > 1 ? tensor.row_stride : 0;
-      return make_tensor_map(static_cast<Element*>(tensor.ptr) - rows * stride, columns, inner, middle, {rows + 1, stride});
+      return make_tensor_map(static_cast<Element*>(tensor.ptr) - rows * stride, columns, inner, middle,
+                             {rows + 1, stride});
     };
     const int query_box = Config::kOwnsKeys ? Config::kStreamed : Config::kRows;
     const int key_box = Config::kOwnsKeys ? Config::kRows : Config::kStreamed;
-    const CUtensorMap q = map(p.q, p.d, p.seqlen_q, p.h, query_box), grad_o = map(p.grad_o, p.dv, p.seqlen_q, p.h, query_box);
+    const CUtensorMap q = map(p.q, p.d, p.seqlen_q, p.h, query_box),
+                      grad_o = map(p.grad_o, p.dv, p.seqlen_q, p.h, query_box);
     const CUtensorMap k = map(p.k, p.d, p.seqlen_k, p.h_k, key_box), v = map(p.v, p.dv, p.seqlen_k, p.h_k, key_box);
     const BackwardMaps maps = Config::kOwnsKeys ? BackwardMaps{k, v, q, grad_o} : BackwardMaps{q, grad_o, k, v};
 

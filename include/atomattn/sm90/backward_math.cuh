@@ -7,10 +7,15 @@
 #pragma once
 
 #include "atomattn/core/output.cuh"
-#include "atomattn/sm90/backward_config.cuh"
-#include "atomattn/sm90/wgmma.cuh"
+#include "atomattn/sm90/backward_queries.cuh"
+#include "atomattn/sm90/turns.cuh"
 
 namespace atomattn::sm90 {
+
+struct Absent {
+  template <class... Arguments>
+  explicit CUTE_DEVICE Absent(Arguments&...) {}
+};
 
 template <class Config>
 class BackwardGroup {
@@ -19,24 +24,28 @@ class BackwardGroup {
   using TileMma = SharedMma<Element, Config::kStreamed>;
   using Products = Accumulator<Config::kStreamed>;
   using Operand = RegisterOperand<Element, Config::kStreamed>;
-  using QueryGradient = Accumulator<64>;
 
  public:
   CUTE_DEVICE BackwardGroup(const BackwardArgs& args, Shared& shared, int warp)
-      : args_(args), shared_(shared), warp_(warp), owned_(shared.own_ring()), for_scores_(shared.score_ring()), for_gradients_(shared.gradient_ring()) {}
+      : args_(args),
+        shared_(shared),
+        warp_(warp),
+        turns_{warp / 4},
+        query_adder_(shared, warp),
+        owned_(shared.own_ring()),
+        for_scores_(shared.score_ring()),
+        for_gradients_(shared.gradient_ring()) {}
 
   CUTE_DEVICE void run() {
-#ifdef BWD_TURNS
-    if (!Config::kAddsQueryGradients && warp_ >= 4) arrive_at(1, 256);
-#endif
+    turns_.begin();
     for (auto atoms = shared_.atoms.start(); has_work(atoms); atoms.release()) {
       const Atom& atom = atoms.slot();
       Stream<Config> stream(args_, atom);
       begin_atom(atom);
-      step<false, true>(atom, stream);
+      step<false>(atom, stream);
       CUTE_NO_UNROLL
-      while (stream.remaining > 0) step<true, true>(atom, stream);
-      step<true, false>(atom, stream);
+      while (stream.remaining > 0) step<true>(atom, stream);
+      last_step(atom);
       store_gradients(atom);
     }
     wait_for_stores_to_read();
@@ -49,6 +58,7 @@ class BackwardGroup {
       const int row = atom.first_row + min(16 * warp_ + RowsAsM::row(r), atom.num_rows - 1);
       scores_.keys[r] = Band::of(args_.walk).visible(atom, row);
     }
+    first_token_ = uniform(atom.request.first_key);
     clear(grad_own_);
     clear(grad_values_);
     owned_.wait_full();
@@ -65,45 +75,49 @@ class BackwardGroup {
 
   // Adds up the gradients of one tile, and finds P and dS of the next. Each product starts before the wait for the one
   // before it, in an order that keeps at most two tile-sized accumulators alive.
-  template <bool kAdds, bool kHasNext>
+  template <bool kAdds>
   CUTE_DEVICE void step(const Atom& atom, Stream<Config>& stream) {
-    constexpr bool kAddsQueries = kAdds && Config::kAddsQueryGradients;
-    QueryGradient grad_queries;
-    Products scores;
-#ifdef BWD_TURNS
-    if (!Config::kAddsQueryGradients) sync_at(1 + warp_ / 4, 256);
-#endif
-    if constexpr (kAdds) start_own_gradients();
-    if constexpr (kAddsQueries) {
-      start_query_gradient(grad_queries);
-      finish_own_gradients<1>();
-    }
-    if constexpr (kHasNext) {
-      auto next = for_scores_;
-      if (kAdds && !kAddsQueries && Config::kHasScoreGradients) next.advance();
-      multiply_async<TileMma>(own_rows(owned_.slot().for_scores), k_major(next.wait_full()), scores, false);
-    }
-    if constexpr (kAddsQueries) wait_for_product<kHasNext>(grad_queries);
-    if constexpr (kAdds && !kAddsQueries) finish_own_gradients<kHasNext>();
-    if constexpr (!kHasNext) owned_.release();
-    if constexpr (kAddsQueries) add_query_gradient(atom.request, grad_queries);
-#ifdef BWD_TURNS
-    if (!Config::kAddsQueryGradients) arrive_at(2 - warp_ / 4, 256);
-#endif
-    if constexpr (kHasNext) {
-      find_weights(scores, stream.first_row);
-      last_row_ = stream.first_row, last_head_ = stream.head;
-      stream.advance();
-    }
-  }
-
-  // From S, which is still on its way, to P and dS.
-  CUTE_DEVICE void find_weights(Products& scores, int first_row) {
+    Products scores, gradients;
+    auto next_for_scores = for_scores_;
+    if (kAdds && Config::kHasScoreGradients) next_for_scores.advance();
+    const auto& for_scores = next_for_scores.wait_full();
+    if constexpr (kAdds && Config::kAddsQueryGradients) query_adder_.prepare();
+    turns_.wait();
+    if constexpr (kAdds) start_gradients();
+    multiply_async<TileMma>(own_rows(owned_.slot().for_scores), k_major(for_scores), scores, false);
+    if constexpr (kAdds) finish_gradients<1>();
     const auto& for_gradients = for_gradients_.wait_full();
-    Products gradients;
     if constexpr (Config::kHasScoreGradients) {
       multiply_async<TileMma>(own_rows(owned_.slot().for_gradients), k_major(for_gradients), gradients, false);
     }
+    turns_.pass();
+    if constexpr (kAdds && Config::kAddsQueryGradients) query_adder_.send(args_, atom.request);
+    find_weights(scores, gradients, stream.first_row);
+    if constexpr (Config::kAddsQueryGradients) query_adder_.stage(score_gradients_, stream.first_row, stream.head);
+    stream.advance();
+  }
+
+  CUTE_DEVICE void last_step(const Atom& atom) {
+    if constexpr (Config::kAddsQueryGradients) query_adder_.prepare();
+    if constexpr (!Config::kAddsQueryGradients) owned_.release();
+    turns_.wait();
+    start_gradients();
+    turns_.pass();
+    if constexpr (Config::kAddsQueryGradients) {
+      query_adder_.send(args_, atom.request);
+      query_adder_.prepare();
+      Accumulator<64> block;
+      query_adder_.start(owned_.slot().for_scores, block);
+      wait_for_product<0>(block);
+      owned_.release();
+      query_adder_.write(block, first_token_);
+      query_adder_.send(args_, atom.request);
+    }
+    finish_gradients<0>();
+  }
+
+  // From S and dP, which are still on their way, to P and dS.
+  CUTE_DEVICE void find_weights(Products& scores, Products& gradients, int first_row) {
     wait_for_product<Config::kHasScoreGradients>(scores);
     if constexpr (!Config::kHasScoreGradients) for_scores_.release();
     scores_.apply(args_.rule, scores, first_row);
@@ -111,18 +125,12 @@ class BackwardGroup {
     to_probabilities(scores, args_.rule.softmax_scale, lse);
 
     if constexpr (Config::kHasScoreGradients) {
-#ifndef NO_SPLIT
-      // The loop in this wait stops the compiler from waiting for dP before it has computed P.
-      warpgroup_fence_operand(scores);
-      for_gradients_.wait_full();
-#endif
       wait_for_product<0>(gradients);
       to_score_gradients(gradients, scores, deltas);
       round_into(gradients, score_gradients_);
       if constexpr (!Config::kHasValueGradients) for_gradients_.release();
     }
     if constexpr (Config::kHasValueGradients) round_into(scores, probabilities_);
-    if constexpr (Config::kAddsQueryGradients) stage_operand(shared_.query_gradients.score_gradients[parity_], 16 * warp_, score_gradients_);
   }
 
   CUTE_DEVICE auto query_stats() const {
@@ -135,21 +143,26 @@ class BackwardGroup {
     }
   }
 
-  CUTE_DEVICE void start_own_gradients() {
+  CUTE_DEVICE void start_gradients() {
+    Accumulator<64> query_block;
+    if constexpr (Config::kAddsQueryGradients) query_adder_.start(owned_.slot().for_scores, query_block);
     if constexpr (Config::kHasValueGradients) {
-      multiply_async<RegisterMma<Element, Config::kDv, Major::MN>>(probabilities_, transposed(for_gradients_.slot()), grad_values_, true);
-    }
-    if constexpr (Config::kAddsQueryGradients) {
-      cute::tma_store_fence();
-      shared_.score_gradients_written.arrive_as_warp();
+      multiply_async<RegisterMma<Element, Config::kDv, Major::MN>>(probabilities_, transposed(for_gradients_.slot()),
+                                                                   grad_values_, true);
     }
     if constexpr (Config::kHasScoreGradients) {
-      multiply_async<RegisterMma<Element, Config::kD, Major::MN>>(score_gradients_, transposed(for_scores_.slot()), grad_own_, true);
+      multiply_async<RegisterMma<Element, Config::kD, Major::MN>>(score_gradients_, transposed(for_scores_.slot()),
+                                                                  grad_own_, true);
+    }
+    if constexpr (Config::kAddsQueryGradients) {
+      wait_for_product<2>(query_block);
+      query_adder_.write(query_block, first_token_);
+      wait_for_product<1>(grad_values_);  // without this, ptxas finds no registers for the next scores
     }
   }
 
   template <int kPending>
-  CUTE_DEVICE void finish_own_gradients() {
+  CUTE_DEVICE void finish_gradients() {
     cute::warpgroup_wait<kPending>();
     if constexpr (Config::kHasValueGradients) {
       warpgroup_fence_operand(grad_values_);
@@ -161,47 +174,21 @@ class BackwardGroup {
     }
   }
 
-  // A tile's grad_q is two blocks of 64 x 64, one for each warpgroup: side by side, or one above the other.
-  CUTE_DEVICE int query_block() const { return Config::kD == 64 ? warp_ / 4 : 0; }
-  CUTE_DEVICE int query_panel() const { return Config::kD == 64 ? 0 : warp_ / 4; }
-
-  CUTE_DEVICE void start_query_gradient(QueryGradient& grad_queries) {
-    static_assert(Config::kStreamed * Config::kD == 2 * 64 * 64);
-    const auto panel_of = [](const auto& tile, int panel) {
-      return local_tile(transposed(tile), Shape<Int<64>, Int<Config::kRows>>{}, cute::make_coord(opaque(panel), 0));
-    };
-    shared_.score_gradients_written.await(parity_);
-    multiply_async<SharedMma<Element, 64, Major::MN, Major::MN>>(panel_of(shared_.query_gradients.score_gradients[parity_], query_block()),
-        panel_of(owned_.slot().for_scores, query_panel()), grad_queries, false);
-    parity_ ^= 1;
-  }
-
-  CUTE_DEVICE void add_query_gradient(const Request& request, QueryGradient& grad_queries) {
-    const int row = last_row_ + 64 * query_block() + 16 * (warp_ % 4), token = request.first_key + row;
-    const auto rows = RowsAsM::view(grad_queries);
-    auto& sums = shared_.query_gradients.sums[warp_];
-    const int own_row = RowsAsM::row(0), lane = lane_id() % 4;
-    wait_for_stores_to_read();
-    CUTE_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      const int r = i % 2, sixteen = i / 2;
-      sums[own_row + 8 * r][QueryGradientSum::slot(unsigned(token + own_row) % 2, sixteen, lane)] = {rows(r, 4 * sixteen), rows(r, 4 * sixteen + 1), rows(r, 4 * sixteen + 2), rows(r, 4 * sixteen + 3)};
-    }
-    add_floats_async(QueryGradientSum::row(args_, request.batch, token, last_head_, query_panel()), sums, uniform(clamp(request.num_keys - row, 0, 16)) * int(sizeof(sums[0])));
-  }
-
   CUTE_DEVICE void store_gradients(const Atom& atom) {
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
       const int row = 16 * warp_ + RowsAsM::row(r);
       const auto target = [&](const HeadTensor& tensor) {
-        const int token = atom.request.first_token + atom.first_row + row, head = atom.kv_head * atom.num_parts + atom.part;
+        const int token = atom.request.first_token + atom.first_row + row,
+                  head = atom.kv_head * atom.num_parts + atom.part;
         return row < atom.num_rows ? row_of<Element>(tensor, atom.request.batch, token, head) : nullptr;
       };
       if constexpr (Config::kHasScoreGradients) {
-        store_row(RowsAsM::view(grad_own_)(r, _), args_.scale_softmax, target(Config::kOwnsKeys ? args_.grad_k : args_.grad_q), args_.d);
+        store_row(RowsAsM::view(grad_own_)(r, _), args_.scale_softmax,
+                  target(Config::kOwnsKeys ? args_.grad_k : args_.grad_q), args_.d);
       }
-      if constexpr (Config::kHasValueGradients) store_row(RowsAsM::view(grad_values_)(r, _), 1.f, target(args_.grad_v), args_.dv);
+      if constexpr (Config::kHasValueGradients)
+        store_row(RowsAsM::view(grad_values_)(r, _), 1.f, target(args_.grad_v), args_.dv);
     }
   }
 
@@ -213,6 +200,8 @@ class BackwardGroup {
   const BackwardArgs& args_;
   Shared& shared_;
   const int warp_;
+  const Turns<2> turns_;
+  std::conditional_t<Config::kAddsQueryGradients, QueryGradientAdder<Config>, Absent> query_adder_;
   Cursor<typename Config::Owned, Config::kOwnStages> owned_;
   Cursor<typename Config::ScoreTile, Config::kScoreStages> for_scores_;
   Cursor<typename Config::GradientTile, Config::kGradientStages> for_gradients_;
@@ -220,9 +209,8 @@ class BackwardGroup {
   Accumulator<Config::kD> grad_own_;  // dK or dQ
   Accumulator<Config::kDv> grad_values_;
   Operand probabilities_, score_gradients_;
-  int last_row_, last_head_;  // the tile that those belong to
-  uint32_t parity_ = 0;       // of the tiles so far
 
+  int first_token_;  // of the streamed rows
   Scores<RowsAsM> scores_;
   ByRow own_lse_, own_deltas_;
 };

@@ -22,19 +22,22 @@ CUTE_DEVICE void load_owned(const BackwardArgs& args, const BackwardMaps& maps, 
   auto ring = shared.own_ring();
   for (auto atoms = shared.atoms.start(); has_work(atoms); atoms.release(), ring.advance()) {
     const Atom& atom = atoms.slot();
-    const Sequence sequence(args.walk, atom.request.batch, atom.request.first_token, atom.request.num_tokens, args.walk.total_q);
+    const Sequence sequence(args.walk, atom.request.batch, atom.request.first_token, atom.request.num_tokens,
+                            args.walk.total_q);
     const BoxCorner corner = sequence.corner(atom.first_row, atom.kv_head);
     auto& owned = ring.wait_empty();
     wait_for_tensors();
     load_box(owned.for_scores, 0, maps.own_for_scores, corner, ring.full());
-    if constexpr (Config::kHasScoreGradients) load_box(owned.for_gradients, 0, maps.own_for_gradients, corner, ring.full());
+    if constexpr (Config::kHasScoreGradients)
+      load_box(owned.for_gradients, 0, maps.own_for_gradients, corner, ring.full());
     ring.full().arrive_expecting(sizeof(owned));
   }
 }
 
 // Queries past the sequence's end get zeros, like their rows of Q and dO, and then add nothing to any gradient.
 template <class Config>
-CUTE_DEVICE void load_stats(const BackwardArgs& args, const Request& request, const Stream<Config>& stream, typename Config::QueryStats& stats) {
+CUTE_DEVICE void load_stats(const BackwardArgs& args, const Request& request, const Stream<Config>& stream,
+                            typename Config::QueryStats& stats) {
   using Copy = cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<float>;
   const int64_t first = query_index(args, request.batch, request.first_key + stream.first_row, stream.head);
   CUTE_UNROLL
@@ -48,7 +51,8 @@ CUTE_DEVICE void load_stats(const BackwardArgs& args, const Request& request, co
 }
 
 template <bool kForGradients, class Config, class Ring>
-CUTE_DEVICE void load_stream(const BackwardArgs& args, const CUtensorMap& map, BackwardShared<Config>& shared, Ring ring) {
+CUTE_DEVICE void load_stream(const BackwardArgs& args, const CUtensorMap& map, BackwardShared<Config>& shared,
+                             Ring ring) {
   for (auto atoms = shared.atoms.start(); has_work(atoms); atoms.release()) {
     const Request request = atoms.slot().request;
     const Sequence sequence(args.walk, request.batch, request.first_key, request.num_keys, args.walk.page_size);
@@ -73,7 +77,8 @@ template <class Config>
 CUTE_DEVICE void clear_uncovered_gradients(const BackwardArgs& args) {
   using Element = typename Config::Element;
   for_each_uncovered(args.walk, args.walk.h_k * args.walk.num_splits, [&](int token, int head) {
-    if (Config::kHasScoreGradients) clear_row(row_of<Element>(Config::kOwnsKeys ? args.grad_k : args.grad_q, 0, token, head), args.d);
+    if (Config::kHasScoreGradients)
+      clear_row(row_of<Element>(Config::kOwnsKeys ? args.grad_k : args.grad_q, 0, token, head), args.d);
     if (Config::kHasValueGradients) clear_row(row_of<Element>(args.grad_v, 0, token, head), args.dv);
   });
 }

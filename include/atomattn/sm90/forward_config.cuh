@@ -9,20 +9,21 @@
 namespace atomattn::sm90 {
 
 struct ForwardMaps {
-  CUtensorMap keys, values;    // (row, head, page)
+  CUtensorMap keys, values;  // (row, head, page)
   CUtensorMap queries, out;  // (head, token, batch)
 };
 
-template <class Element_, int kD_, int kDv_>
+template <class Element_, int kD_, int kDv_, int kRows_>
 struct ForwardConfig {
   using Element = Element_;
   static constexpr int kD = kD_, kDv = kDv_;
-  static constexpr int kRows = forward_tile(kD, kDv).rows, kKeys = forward_tile(kD, kDv).keys;
+  static constexpr int kRows = kRows_, kKeys = forward_tile(kD, kDv, kRows).keys;
 
   // A first warpgroup schedules and loads. Each of the others multiplies 64 rows.
   static constexpr int kMathGroups = kRows / 64, kMathWarps = 4 * kMathGroups, kLoadingWarps = 3;
   static constexpr int kThreads = 128 * (1 + kMathGroups);
-  static constexpr int kProducerRegisters = 56, kMathRegisters = kMathGroups == 2 ? 224 : 152;
+  static constexpr int kProducerRegisters = kDv == 256 ? 40 : 56;
+  static constexpr int kMathRegisters = kMathGroups == 3 ? 152 : kDv == 256 ? 232 : 224;
 
   static constexpr int kQueryStages = kD == 64 ? 3 : kD == 128 ? 2 : 1;
   static constexpr int kKeyStages = kD == 64 ? 4 : 2, kValueStages = kKeyStages;
@@ -46,7 +47,7 @@ struct ForwardShared {
   RingBarriers<Config::kKeyStages> key_barriers;
   RingBarriers<Config::kValueStages> value_barriers;
   AtomRing atoms;
-  int32_t unused;        // where prefetches land
+  int32_t unused;  // where prefetches land
 
   CUTE_DEVICE void init_barriers() {
     query_barriers.init(Config::kMathWarps);
@@ -71,8 +72,5 @@ struct Rings {
         keys(shared.keys, shared.key_barriers),
         values(shared.values, shared.value_barriers) {}
 };
-
-// Hardware barriers. Each math warpgroup has its own turn, from kFirstTurn on.
-enum NamedBarrier : int { kNarrowMeeting = 1, kFirstTurn };
 
 }  // namespace atomattn::sm90

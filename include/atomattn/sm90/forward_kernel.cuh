@@ -1,10 +1,9 @@
 // The forward kernel: one persistent CTA on each SM, which runs wide and narrow atoms as they come.
 #pragma once
 
-#include "atomattn/sm90/forward_wide.cuh"
-// clang-format off
 #include "atomattn/sm90/forward_narrow.cuh"
 #include "atomattn/sm90/forward_producer.cuh"
+#include "atomattn/sm90/forward_wide.cuh"
 #include "atomattn/sm90/roles.cuh"
 
 namespace atomattn::sm90 {
@@ -12,8 +11,7 @@ namespace atomattn::sm90 {
 template <class Config>
 CUTE_DEVICE void consume(const ForwardArgs& args, const ForwardMaps& maps, ForwardShared<Config>& shared, int warp) {
   Rings<Config> rings(shared);
-  Turns<Config>{warp / 4}.begin();
-  trace_event(args, 0);
+  Turns<Config::kMathGroups>{warp / 4}.begin();
   while (const int num_rows = uniform(rings.atoms.wait_full().num_rows)) {
     if (num_rows <= kNarrowRows) {
       run_narrow_atom(args, shared, rings, warp);

@@ -2,23 +2,25 @@
 #pragma once
 
 #include "atomattn/sm90/forward_config.cuh"
+#include "atomattn/sm90/turns.cuh"
 
 namespace atomattn::sm90 {
 
 template <class Config>
-CUTE_DEVICE void run_narrow_atom(const ForwardArgs& args, ForwardShared<Config>& shared, Rings<Config>& rings, int warp) {
+CUTE_DEVICE void run_narrow_atom(const ForwardArgs& args, ForwardShared<Config>& shared, Rings<Config>& rings,
+                                 int warp) {
   using Element = typename Config::Element;
   using Exchange = NarrowExchange<Config::kDv>;
   const Atom& atom = rings.atoms.slot();
   const NarrowTeams teams(uniform(atom.num_rows));
   const int end_key = uniform(atom.key_end), step = teams.warps_per_group * kSliceKeys;
   int tile_key = uniform(first_tile_key(args, atom));
-  const bool is_spare = Config::kMathWarps > kNarrowWarps && warp >= kNarrowWarps;  // it only keeps its place in the rings
+  const bool is_spare =
+      Config::kMathWarps > kNarrowWarps && warp >= kNarrowWarps;  // it only keeps its place in the rings
   int key = is_spare ? end_key : tile_key + teams.first_slice(warp) * kSliceKeys;
 
   auto& queries = rings.queries.wait_full();
   NarrowWarp<Element, Config::kD, Config::kDv> own(args, atom, queries, teams.first_row(warp));
-  trace_event(args, 3);
 
   CUTE_NO_UNROLL
   for (int tiles = num_key_tiles<Config::kKeys>(args, atom); tiles > 0; --tiles, tile_key += Config::kKeys) {
@@ -35,22 +37,19 @@ CUTE_DEVICE void run_narrow_atom(const ForwardArgs& args, ForwardShared<Config>&
     rings.values.wait_full();
     rings.values.release();
   }
-  trace_event(args, 4);
 
   // Once every warp has read its queries, their tile can hold the results.
   static_assert(sizeof(typename Exchange::Values) <= sizeof(queries));
   const Exchange exchange{reinterpret_cast<typename Exchange::Values&>(queries), shared.narrow_stats};
   if (!is_spare) {
-  sync_at(kNarrowMeeting, 32 * kNarrowWarps);
-  own.publish(exchange, warp);
-  sync_at(kNarrowMeeting, 32 * kNarrowWarps);
-  combine_warps<Element>(args, atom, exchange, warp);
+    sync_at(kNarrowMeeting, 32 * kNarrowWarps);
+    own.publish(exchange, warp);
+    sync_at(kNarrowMeeting, 32 * kNarrowWarps);
+    combine_warps<Element>(args, atom, exchange, warp);
   }
   rings.queries.release();
-  trace_event(args, 5);
   if (!is_spare) merge_narrow_if_last<Element, Config::kDv>(args, atom, warp);
   rings.atoms.release();
-  trace_event(args, 1);
 }
 
 }  // namespace atomattn::sm90

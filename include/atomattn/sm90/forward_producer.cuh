@@ -45,7 +45,8 @@ class CacheLoader {
   using Element = typename Tile::Element;
 
  public:
-  CUTE_DEVICE CacheLoader(const ForwardArgs& args, const CUtensorMap& map, ForwardShared<Config>& shared, Cursor<Tile, kStages> tiles)
+  CUTE_DEVICE CacheLoader(const ForwardArgs& args, const CUtensorMap& map, ForwardShared<Config>& shared,
+                          Cursor<Tile, kStages> tiles)
       : args_(args), map_(map), shared_(shared), atoms_(shared.atoms.start()), tiles_(tiles) {}
 
   CUTE_DEVICE void run() {
@@ -71,7 +72,7 @@ class CacheLoader {
     const int box = args_.box_rows;
     const Request request = atom.request;
     const int key_begin = atom.key_begin, kv_head = atom.kv_head;
-    const auto hint = atom.is_narrow() || (args_.debug_flags & 1) ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
+    const auto hint = atom.is_narrow() ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
     // TMA itself writes zeros past the end of a tensor.
     const bool ends_in_data = args_.is_paged || request.first_key + request.num_keys < args_.page_size;
     const int data_end = ends_in_data ? request.num_keys : INT_MAX;
@@ -87,7 +88,8 @@ class CacheLoader {
 
       Tile& tile = tiles_.wait_empty();
       wait_for_tensors();
-      if (whole >> lane_id() & 1) load_box_alone(tile, row, map_, {place.row, kv_head, place.page}, tiles_.full(), hint);
+      if (whole >> lane_id() & 1)
+        load_box_alone(tile, row, map_, {place.row, kv_head, place.page}, tiles_.full(), hint);
       __syncwarp();
       CUTE_NO_UNROLL
       for (; ragged; ragged &= ragged - 1) {
@@ -132,11 +134,12 @@ class CacheLoader {
 };
 
 template <class Config>
-CUTE_DEVICE void produce(const ForwardArgs& args, const ForwardMaps& maps,
-                         ForwardShared<Config>& shared, int warp) {
+CUTE_DEVICE void produce(const ForwardArgs& args, const ForwardMaps& maps, ForwardShared<Config>& shared, int warp) {
   const Rings<Config> rings(shared);
   if (warp == 0) {
-    Scheduler(args, shared.atoms).run([&](const Atom& atom) { prefetch_pages(args, atom, atom.key_begin, shared.unused); });
+    Scheduler(args, shared.atoms).run([&](const Atom& atom) {
+      prefetch_pages(args, atom, atom.key_begin, shared.unused);
+    });
     for_each_uncovered(args, args.h, [&](int token, int head) {
       const RowPlace place{0, token, head, true};
       clear_row(place.out<typename Config::Element>(args), args.dv);
@@ -147,7 +150,8 @@ CUTE_DEVICE void produce(const ForwardArgs& args, const ForwardMaps& maps,
   } else if (warp == 2) {
     CacheLoader<Config, false, typename Config::KeyTile, Config::kKeyStages>(args, maps.keys, shared, rings.keys).run();
   } else {
-    CacheLoader<Config, true, typename Config::ValueTile, Config::kValueStages>(args, maps.values, shared, rings.values).run();
+    CacheLoader<Config, true, typename Config::ValueTile, Config::kValueStages>(args, maps.values, shared, rings.values)
+        .run();
   }
 }
 

@@ -7,36 +7,10 @@
 
 #include "atomattn/core/output.cuh"
 #include "atomattn/sm90/forward_config.cuh"
+#include "atomattn/sm90/turns.cuh"
 #include "atomattn/sm90/wgmma.cuh"
 
 namespace atomattn::sm90 {
-
-template <class Config>
-struct Turns {
-  int group;
-
-  CUTE_DEVICE void begin() const {
-    if (group == Config::kMathGroups - 1) pass();
-  }
-  CUTE_DEVICE void wait() const {
- sync_at(kFirstTurn + group, 256);
-}
-  CUTE_DEVICE void pass() const {
- arrive_at(kFirstTurn + (group == Config::kMathGroups - 1 ? 0 : group + 1), 256);
- }
-};
-
-CUTE_DEVICE void trace_event(const ForwardArgs& args, int kind) {
-#ifdef TRACE
-  if (args.trace && threadIdx.x == 128) {
-    int64_t now;
-    asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now));
-    __shared__ int count;
-    if (kind == 0) count = 0;
-    if (count < 256) args.trace[blockIdx.x * 256 + count++] = now * 8 + kind;
-  }
-#endif
-}
 
 template <class Config>
 class WideGroup {
@@ -47,7 +21,8 @@ class WideGroup {
   using RowSoftmax = Softmax<RowsAsM, Element>;
 
  public:
-  CUTE_DEVICE WideGroup(const ForwardArgs& args, const ForwardMaps& maps, ForwardShared<Config>& shared, Rings<Config>& rings, int warp)
+  CUTE_DEVICE WideGroup(const ForwardArgs& args, const ForwardMaps& maps, ForwardShared<Config>& shared,
+                        Rings<Config>& rings, int warp)
       : args_(args), maps_(maps), shared_(shared), rings_(rings), warp_(warp), turns_{warp / 4} {}
 
   // Runs the atom at the cursor, and the wide atoms that follow it.
@@ -126,7 +101,6 @@ class WideGroup {
       store_lse(args_, atom, 16 * warp_, stats);
     }
     rings_.atoms.release();
-    trace_event(args_, 2);
   }
 
   // Possible where the warp's rows form a box that ends inside the request, or that TMA clips at the tensor's end.
@@ -162,7 +136,9 @@ class WideGroup {
   }
 
   // O += P V
-  CUTE_DEVICE void start_values() { multiply_async<ValueMma>(weights_, transposed(rings_.values.wait_full()), out_, true); }
+  CUTE_DEVICE void start_values() {
+    multiply_async<ValueMma>(weights_, transposed(rings_.values.wait_full()), out_, true);
+  }
 
   CUTE_DEVICE void finish_values() {
     wait_for_product<0>(out_);
@@ -176,7 +152,7 @@ class WideGroup {
   ForwardShared<Config>& shared_;
   Rings<Config>& rings_;
   const int warp_;
-  const Turns<Config> turns_;
+  const Turns<Config::kMathGroups> turns_;
 
   RegisterOperand<Element, Config::kKeys> weights_;
   Accumulator<Config::kDv> out_;

@@ -1,4 +1,4 @@
-// A ring of shared-memory slots between one writing warp and several reading warps.
+// A ring of shared-memory slots between writing warps and reading warps.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -32,13 +32,19 @@ struct Barrier : cutlass::arch::ClusterTransactionBarrier {
   // around it for divergent, and keep wgmma descriptors out of the uniform registers.
   CUTE_DEVICE void arrive_as_warp() const {
     __syncwarp();
-    asm volatile("{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(cute::cast_smem_ptr_to_uint(this)) : "memory");
+    asm volatile("{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+                     cute::cast_smem_ptr_to_uint(this))
+                 : "memory");
   }
 
   // The same, for a warp that has asked TMA for this many bytes.
   CUTE_DEVICE void arrive_expecting(uint32_t bytes) const {
     __syncwarp();
-    asm volatile("{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1; }" ::"r"(cute::cast_smem_ptr_to_uint(this)), "r"(bytes) : "memory");
+    asm volatile(
+        "{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1; }" ::"r"(
+            cute::cast_smem_ptr_to_uint(this)),
+        "r"(bytes)
+        : "memory");
   }
 
   // Holds the barrier until this thread's cp.async copies have landed. It adds no arrival.
@@ -47,17 +53,13 @@ struct Barrier : cutlass::arch::ClusterTransactionBarrier {
   }
 };
 
-CUTE_DEVICE void sync_at(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
-
-CUTE_DEVICE void arrive_at(int barrier, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads)); }
-
 template <int kStages>
 struct RingBarriers {
   Barrier full[kStages], empty[kStages];
 
-  CUTE_DEVICE void init(int reading_warps) {
+  CUTE_DEVICE void init(int reading_warps, int writing_warps = 1) {
     if (lane_id() >= kStages) return;
-    full[lane_id()].init(1);
+    full[lane_id()].init(writing_warps);
     empty[lane_id()].init(reading_warps);
   }
 };

@@ -10,8 +10,11 @@ namespace atomattn::sm90 {
 // Until this returns, the kernel before ours may still be running. Only the plan may be read before it.
 CUTE_DEVICE void wait_for_tensors() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
+#ifndef ATOM_STAGES
+#define ATOM_STAGES 3
+#endif
 struct AtomRing {
-  static constexpr int kStages = 6;
+  static constexpr int kStages = ATOM_STAGES;
   using Position = Cursor<Atom, kStages>;
 
   Atom atoms[kStages];
@@ -27,7 +30,9 @@ struct AtomRing {
 
   // Drawing late keeps the SMs balanced. So one loading warp arrives at `chain_ending` when this many of an atom's
   // tiles remain, which is enough to hide the draw and the next atom's first loads.
-  static CUTE_DEVICE int draw_point(const Atom& atom, int num_tiles) { return atom.next == kNoAtom ? min(num_tiles, 2) : 0; }
+  static CUTE_DEVICE int draw_point(const Atom& atom, int num_tiles) {
+    return atom.next == kNoAtom ? min(num_tiles, 2) : 0;
+  }
 };
 
 // Waits for the next atom, and tells whether it is real.
@@ -37,7 +42,8 @@ class Scheduler {
   static constexpr int kAtomWords = sizeof(Atom) / 4;
 
  public:
-  CUTE_DEVICE Scheduler(const Walk& walk, AtomRing& ring) : walk_(walk), atoms_(ring.start()), chain_ending_(ring.chain_ending) {}
+  CUTE_DEVICE Scheduler(const Walk& walk, AtomRing& ring)
+      : walk_(walk), atoms_(ring.start()), chain_ending_(ring.chain_ending) {}
 
   // Calls `prefetch` on each atom of a plan.
   template <class Prefetch>
@@ -52,7 +58,9 @@ class Scheduler {
  private:
   template <class Prefetch>
   CUTE_DEVICE void follow_plan(Prefetch prefetch) {
-    const auto word_of = [&](int atom) { return reinterpret_cast<const int*>(walk_.atoms + atom)[lane_id() % kAtomWords]; };
+    const auto word_of = [&](int atom) {
+      return reinterpret_cast<const int*>(walk_.atoms + atom)[lane_id() % kAtomWords];
+    };
     int word = word_of(blockIdx.x);
     AtomQueues queues(walk_.schedule);
     for (int atom = queues.first(); atom != kNoAtom;) {

@@ -22,17 +22,19 @@ struct Extent {
 inline CUtensorMap make_tensor_map(const void* address, int columns, Extent inner, Extent middle, Extent outer) {
   static const auto encode = [] {
     void* function;
-    check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault), "finding the driver's TMA encoder");
+    check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
+               "finding the driver's TMA encoder");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   const auto bytes = [](Extent extent) { return cuuint64_t(extent.size > 1 ? 2 * extent.stride : 16); };
-  const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(inner.size), cuuint64_t(middle.size), cuuint64_t(outer.size)};
+  const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(inner.size), cuuint64_t(middle.size),
+                              cuuint64_t(outer.size)};
   const cuuint64_t strides[] = {bytes(inner), bytes(middle), bytes(outer)};
   const cuuint32_t box[] = {kPanelColumns, cuuint32_t(inner.box), cuuint32_t(middle.box), 1}, steps[] = {1, 1, 1, 1};
   CUtensorMap map;
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(address), sizes, strides, box, steps,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CUtensorMapL2promotion(getenv("PROMO") ? atoi(getenv("PROMO")) : 2), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(address), sizes, strides,
+                                 box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw std::runtime_error("encoding a tensor map: driver error " + std::to_string(status));
   return map;
 }
@@ -45,31 +47,39 @@ struct BoxCorner {
 
 // One thread calls this. A box covers every panel of the tile, from `first_row` on.
 template <class Tile>
-CUTE_DEVICE void load_box_alone(Tile& tile, int first_row, const CUtensorMap& map, BoxCorner corner, Barrier& full, CacheHint hint) {
+CUTE_DEVICE void load_box_alone(Tile& tile, int first_row, const CUtensorMap& map, BoxCorner corner, Barrier& full,
+                                CacheHint hint) {
   CUTE_UNROLL
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), uint64_t(hint), tile.panels[panel][first_row],
-                                 panel * kPanelColumns, corner.inner, corner.middle, corner.outer);
+    cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), uint64_t(hint),
+                                 tile.panels[panel][first_row], panel * kPanelColumns, corner.inner, corner.middle,
+                                 corner.outer);
   }
 }
 
 // A whole warp calls each function below.
 
 template <class Tile>
-CUTE_DEVICE void load_box(Tile& tile, int first_row, const CUtensorMap& map, BoxCorner corner, Barrier& full, CacheHint hint = CacheHint::EVICT_NORMAL) {
-  if (cute::elect_one_sync()) load_box_alone(tile, first_row, map, corner, full, hint);
+CUTE_DEVICE void load_box(Tile& tile, int first_row, const CUtensorMap& map, BoxCorner corner, Barrier& full) {
+  if (cute::elect_one_sync()) load_box_alone(tile, first_row, map, corner, full, CacheHint::EVICT_NORMAL);
+  __syncwarp();
+}
+
+// Shows TMA and wgmma what this warp has written to shared memory.
+CUTE_DEVICE void fence_own_writes() {
+  cute::tma_store_fence();
   __syncwarp();
 }
 
 // Stores rows that this warp has written.
 template <class Tile>
 CUTE_DEVICE void store_box(const Tile& tile, int first_row, const CUtensorMap& map, BoxCorner corner) {
-  cute::tma_store_fence();
-  __syncwarp();
+  fence_own_writes();
   if (cute::elect_one_sync()) {
     CUTE_UNROLL
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      cute::SM90_TMA_STORE_4D::copy(&map, tile.panels[panel][first_row], panel * kPanelColumns, corner.inner, corner.middle, corner.outer);
+      cute::SM90_TMA_STORE_4D::copy(&map, tile.panels[panel][first_row], panel * kPanelColumns, corner.inner,
+                                    corner.middle, corner.outer);
     }
     cute::tma_store_arrive();
   }
@@ -78,10 +88,11 @@ CUTE_DEVICE void store_box(const Tile& tile, int first_row, const CUtensorMap& m
 
 // Adds floats that this warp has written to those at `target`.
 CUTE_DEVICE void add_floats_async(void* target, const void* shared_source, int bytes) {
-  cute::tma_store_fence();
-  __syncwarp();
+  fence_own_writes();
   if (bytes > 0 && cute::elect_one_sync()) {
-    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(target), "r"(cute::cast_smem_ptr_to_uint(shared_source)), "r"(bytes) : "memory");
+    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(target),
+                 "r"(cute::cast_smem_ptr_to_uint(shared_source)), "r"(bytes)
+                 : "memory");
     cute::tma_store_arrive();
   }
   __syncwarp();

@@ -13,7 +13,8 @@ using Major = cute::GMMA::Major;
 template <class Tile>
 CUTE_DEVICE auto k_major(const Tile& tile) {
   using Atom = cute::GMMA::Layout_K_SW128_Atom<typename Tile::Element>;
-  return make_tensor(cute::make_smem_ptr(tile.panels[0][0]), tile_to_shape(Atom{}, Shape<Int<Tile::kRows>, Int<Tile::kColumns>>{}));
+  return make_tensor(cute::make_smem_ptr(tile.panels[0][0]),
+                     tile_to_shape(Atom{}, Shape<Int<Tile::kRows>, Int<Tile::kColumns>>{}));
 }
 
 // A warpgroup's 64 rows of such an operand.
@@ -26,8 +27,9 @@ CUTE_DEVICE auto rows_of_group(const Tile& tile, int group) {
 template <class Tile>
 CUTE_DEVICE auto transposed(const Tile& tile) {
   using Atom = cute::GMMA::Layout_MN_SW128_Atom<typename Tile::Element>;
-  return make_tensor(cute::make_smem_ptr(tile.panels[0][0]),
-                     tile_to_shape(Atom{}, Shape<Int<Tile::kColumns>, Int<Tile::kRows>>{}, cute::Step<Int<2>, Int<1>>{}));
+  return make_tensor(
+      cute::make_smem_ptr(tile.panels[0][0]),
+      tile_to_shape(Atom{}, Shape<Int<Tile::kColumns>, Int<Tile::kRows>>{}, cute::Step<Int<2>, Int<1>>{}));
 }
 
 // One warpgroup's 64 x kN product, with A in shared memory or in registers.
@@ -43,7 +45,8 @@ template <int kN>
 using Accumulator = decltype(cute::make_tensor<float>(Shape<Shape<Int<2>, Int<2>, Int<kN / 8>>, Int<1>, Int<1>>{}));
 
 template <class Element, int kK>
-using RegisterOperand = decltype(cute::make_tensor<Element>(Shape<Shape<Int<2>, Int<2>, Int<2>>, Int<1>, Int<kK / 16>>{}));
+using RegisterOperand =
+    decltype(cute::make_tensor<Element>(Shape<Shape<Int<2>, Int<2>, Int<2>>, Int<1>, Int<kK / 16>>{}));
 
 // Starts c = a b^T, or c += a b^T. The result is there after wait_for_products.
 template <class Mma, class A, class B, class C>
@@ -86,7 +89,8 @@ CUTE_DEVICE void stage_operand(Tile& tile, int first_row, Operand& operand) {
   for (int first = 0; first < size(blocks); first += 4) {
     const int column = 4 * first % kPanelColumns + lane / 16 * 8;
     auto& target = tile.panels[4 * first / kPanelColumns][row][column ^ lane % 8 * 8];
-    cute::SM90_U32x4_STSM_N::copy(blocks(first), blocks(first + 1), blocks(first + 2), blocks(first + 3), reinterpret_cast<cute::uint128_t&>(target));
+    cute::SM90_U32x4_STSM_N::copy(blocks(first), blocks(first + 1), blocks(first + 2), blocks(first + 3),
+                                  reinterpret_cast<cute::uint128_t&>(target));
   }
 }
 

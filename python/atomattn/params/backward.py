@@ -10,9 +10,9 @@ from atomattn.params.forward import describe_maths
 from atomattn.params.hardware import hardware
 from atomattn.params.plan import PlanSpec, plan_params
 
-FUSE = None
-# Fusing saves two of seven products, but its sum for grad_q costs as much as the products of this many keys a query.
-_FUSED_MIN_KEYS = 700
+# Fusing saves two of seven products, but its sum for grad_q costs memory traffic and slows the other five. By padded
+# head size, it pays from this many keys a query on.
+_FUSED_MIN_KEYS = {64: 800, 128: 3000}
 
 
 class BackwardLaunch(NamedTuple):
@@ -47,7 +47,7 @@ def backward_params(
     params.workspace = params.counters = scratch.take(256)
     params.softmax_lse_log2_ptr, params.dsoftmax_sum = scratch.take(4 * rows), scratch.take(4 * rows)
     fused = not deterministic and _C.can_fuse_backward(params.d, params.dv)
-    fused = fused and (_mean_keys(params, band, sequences) >= _FUSED_MIN_KEYS if FUSE is None else FUSE)
+    fused = fused and _mean_keys(params, band, sequences) >= _FUSED_MIN_KEYS[params.d_rounded]
     if fused:
         params.dq_accum_ptr = scratch.take(4 * rows * params.d_rounded)
 

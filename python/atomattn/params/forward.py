@@ -8,12 +8,9 @@ from torch import Tensor
 from atomattn import _C
 from atomattn.params import walk
 from atomattn.params.hardware import Hardware, hardware
+from atomattn.params.plan import choose_tile
 
-DEBUG_FLAGS = 0
-TRACE = 0
 _MAX_SPLITS = 128
-# Starting and finishing an atom, and writing and merging a partial result, in key tiles.
-_ATOM_COST, _SPLIT_COST = 0.5, 2.5
 
 
 def forward_params(
@@ -21,7 +18,7 @@ def forward_params(
 ) -> _C.ForwardParams:
     """The params that run a plan. q and out are [T, H, D]; k and v are [NB, P, Hk, D], or packed as [Tk, Hk, D]."""
     keys, values = (k, v) if plan.is_paged else (k[None], v[None])
-    params = _tensor_params(q[None], keys, values, out[None], lse, scale)
+    params = _tensor_params(q[None], keys, values, out[None], _C.forward_tile(q.shape[-1], v.shape[-1], plan.tile_rows), lse, scale)
     if k.numel():
         params.box_rows = plan.box_rows if plan.is_paged else plan.tile_keys
     workspace = walk.follow_plan(params, plan)
@@ -36,8 +33,9 @@ def dense_params(
 ) -> tuple[_C.ForwardParams, int]:
     """The params for [B, H, S, D] tensors, and the bytes of workspace that a launch must bring."""
     q, k, v, out = (x.transpose(1, 2) for x in (q, k, v, out))
-    params, machine, scratch = _tensor_params(q, k, v, out, lse, scale), hardware(q.device), walk.Scratch()
-    rows = params.total_q * params.h_h_k_ratio
+    rows = q.shape[1] * q.shape[2] // k.shape[2]
+    params = _tensor_params(q, k, v, out, choose_tile(q.shape[-1], v.shape[-1], rows), lse, scale)
+    machine, scratch = hardware(q.device), walk.Scratch()
     is_narrow = rows <= _C.NARROW_ROWS
     if k.numel():
         params.box_rows = params.tile_keys
@@ -63,12 +61,11 @@ def describe_maths(params: _C.ForwardParams | _C.BackwardParams, q: Tensor, v: T
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     params.scale_softmax, params.scale_softmax_log2 = scale, scale * math.log2(math.e)
     params.is_bf16 = q.dtype == torch.bfloat16
-    params.debug_flags, params.trace = DEBUG_FLAGS, TRACE
 
 
-def _tensor_params(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None, scale: float | None) -> _C.ForwardParams:
+def _tensor_params(q: Tensor, k: Tensor, v: Tensor, out: Tensor, tile: _C.Tile, lse: Tensor | None, scale: float | None) -> _C.ForwardParams:
     """Describes tensors of the form [batch or page, row, head, column]."""
-    params, tile = _C.ForwardParams(), _C.forward_tile(q.shape[-1], v.shape[-1])
+    params = _C.ForwardParams()
     for name, tensor in {"q": q, "k": k, "v": v, "o": out}.items():
         setattr(params, f"{name}_ptr", tensor.data_ptr())
         for dim, stride in zip(("batch", "row", "head"), tensor.stride(), strict=False):
@@ -93,7 +90,7 @@ def _choose_splits(params: _C.ForwardParams, machine: Hardware, is_narrow: bool)
 
     def launch_us(splits: int) -> float:
         waves, rest = divmod(atoms * splits, machine.num_sm)
-        tiles, overhead = -(-key_tiles // splits), _ATOM_COST + (splits > 1) * _SPLIT_COST + splits / (16 if is_narrow else 2)
+        tiles, overhead = -(-key_tiles // splits), _C.WIDE_ATOM_COST + (splits > 1) * _C.WIDE_PART_COST + splits / (16 if is_narrow else 2)
 
         def wave_us(ctas: int) -> float:
             return tiles * max(alone_us, is_narrow * ctas * tile_bytes / machine.bytes_per_us) + overhead * alone_us

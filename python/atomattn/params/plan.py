@@ -9,9 +9,7 @@ from torch import Tensor
 from atomattn import _C
 from atomattn.params.hardware import hardware
 
-TUNE = [64e3, 80e3, 2.8e3, 100e3, 0.75, 4, 1, 4]
-MAX_BOX = 64
-SM_BYTES = None
+_MAX_BOX_ROWS = 64
 
 
 class PlanSpec(NamedTuple):
@@ -34,7 +32,9 @@ class PlanSpec(NamedTuple):
 def plan_params(spec: PlanSpec, device: torch.device) -> _C.PlanParams:
     """The planner's params for a device. `_C.Workspace(params).bytes` is the size that `params.workspace` needs."""
     params = _C.PlanParams()
-    tile, machine = _C.forward_tile(spec.head_dim, spec.head_dim_v), hardware(device)
+    # Only a packed call's capacity says how long its requests are.
+    mean_rows = spec.max_tokens * spec.heads_q // spec.heads_kv // max(1, spec.max_requests) * (spec.source == "packed")
+    tile, machine = choose_tile(spec.head_dim, spec.head_dim_v, mean_rows), hardware(device)
     params.max_requests, params.max_tokens, params.max_columns = spec.max_requests, spec.max_tokens, spec.max_columns
     params.h_k, params.h_h_k_ratio = spec.heads_kv, spec.heads_q // spec.heads_kv
     params.d_rounded, params.dv_rounded = tile.head_dim, tile.head_dim_v
@@ -44,14 +44,18 @@ def plan_params(spec: PlanSpec, device: torch.device) -> _C.PlanParams:
     params.is_causal, params.window_size_left, params.window_size_right = spec.causal, *spec[-2:]
     params.num_sm = machine.num_sm
     params.rates.bytes_per_us = machine.bytes_per_us
-    params.rates.sm_flops_per_us, params.rates.sm_bytes_per_us = machine.sm_flops_per_us, SM_BYTES or machine.sm_bytes_per_us
-    params.rates.set_tune(TUNE)
+    params.rates.sm_flops_per_us, params.rates.sm_bytes_per_us = machine.sm_flops_per_us, machine.sm_bytes_per_us
     return params
 
 
-def paged_box_rows(page_size: int, tile: _C.ForwardTile) -> int:
+def choose_tile(head_dim: int, head_dim_v: int, rows: int) -> _C.Tile:
+    """The forward tile for requests of about this many rows. A taller one wastes more on short requests."""
+    return _C.forward_tile(head_dim, head_dim_v, 192 if rows >= 2048 else 128)
+
+
+def paged_box_rows(page_size: int, tile: _C.Tile) -> int:
     """A TMA box lies inside one page and one tile. Boxes of under 8 keys are slower than cp.async."""
-    rows = math.gcd(page_size, tile.keys, MAX_BOX)
+    rows = math.gcd(page_size, tile.keys, _MAX_BOX_ROWS)
     return rows if rows >= 8 else 1
 
 

@@ -67,9 +67,11 @@ def spread(walk: _C.Walk, machine: Hardware, splits: int, head_bytes: int) -> bo
     lengths = sample_key_tiles(walk)
     walk.num_splits, walk.num_atoms = splits, walk.num_atoms * splits
     walk.num_sm = min(machine.num_sm, walk.num_atoms)
-    if min(lengths) == max(lengths) or walk.num_atoms <= machine.num_sm:
-        return False
-    # Three waves of shrinking atoms even out the SMs, but their heads have to share L2.
-    waves = -(-3 * machine.num_sm // (row_tiles(walk) * splits))
-    walk.last_heads = max(1, min(walk.b * walk.h_k, waves, machine.l2_bytes // 2 // head_bytes))
+    is_even = min(lengths) == max(lengths)
+    # Over many waves even equal atoms gain, since SMs differ in their share of the bandwidth.
+    if is_even or walk.num_atoms <= machine.num_sm:
+        return bool(walk.num_atoms > 8 * machine.num_sm)
+    # A wave and a half of shrinking atoms evens out the SMs, but their heads have to share L2.
+    heads = -(-3 * machine.num_sm // 2 // (row_tiles(walk) * splits))
+    walk.last_heads = max(1, min(walk.b * walk.h_k, heads, machine.l2_bytes // 2 // head_bytes))
     return True
