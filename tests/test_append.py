@@ -4,7 +4,7 @@ import pytest
 import torch
 from views import VIEWS, gaps_are_untouched
 
-from atomattn import append_kv, cache
+from atomattn import append_kv, cache, layouts
 from atomattn.params import append_params
 
 
@@ -157,13 +157,12 @@ def test_params_fields():
     assert not append_params(k, v, k_cache, v_cache, slots.int()).slots.is_int64
 
 
-@pytest.mark.cuda
-def test_remembered_layouts_are_bounded(monkeypatch):
-    monkeypatch.setattr(cache, "_MAX_LAYOUTS", 3)
-    monkeypatch.setattr(cache, "_params_by_layout", {})
+def test_remembered_layouts_are_bounded(device, monkeypatch):
+    monkeypatch.setattr(layouts, "_MAX_LAYOUTS", 3)
+    monkeypatch.setattr(cache._kernel_params, "_known", {})
     for tokens in range(1, 9):
-        assert_appends(arguments("cuda", tokens=tokens))
-        assert len(cache._params_by_layout) <= 3
+        assert_appends(arguments(device, tokens=tokens))
+        assert 1 <= len(cache._kernel_params._known) <= 3
 
 
 @pytest.mark.cuda

@@ -4,6 +4,7 @@ from views import VIEWS, gaps_are_untouched
 
 from atomattn import _C, merge_states, reference
 from atomattn.params import merge_params
+from atomattn.params.ops import moved_merge_params
 
 PACKED, DENSE = (37, 3, 64), (2, 3, 5, 72)
 layouts = pytest.mark.parametrize("shape", [PACKED, DENSE], ids=["packed", "dense"])
@@ -215,3 +216,12 @@ def test_graph_replay_sees_new_data():
         x.normal_()
     graph.replay()
     assert_rounded_once(merged, exact_merge(outs, lses))
+
+
+def test_moved_params_leave_their_model_alone():
+    old, new = ([torch.empty(3, 2, 8) for _ in range(3)] + [torch.empty(2, 3) for _ in range(3)] for _ in range(2))
+    model = merge_params(old[:2], old[3:5], old[2], old[5])
+    moved = moved_merge_params(model, new[:2], new[3:5], new[2], new[5])
+    for params, tensors in ((model, old), (moved, new)):
+        states = [*params.parts, params.merged]
+        assert [x.o_ptr for x in states] + [x.lse_ptr for x in states] == [x.data_ptr() for x in tensors]

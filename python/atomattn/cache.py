@@ -3,12 +3,8 @@
 import torch
 from torch import Tensor
 
-from atomattn import _C, backends, checks
+from atomattn import _C, backends, checks, layouts, tracing
 from atomattn.params.ops import append_params
-
-# A server's layers share one layout, which changes with each step's number of tokens.
-_MAX_LAYOUTS = 1024
-_params_by_layout: dict[tuple[object, ...], _C.AppendParams] = {}
 
 
 def append_kv(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
@@ -17,24 +13,25 @@ def append_kv(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Ten
     Token t goes to `slots[t]`, which is page * P + offset. A slot of -1, or any other outside the cache, skips its
     token. Rows of k and v beyond the last slot are ignored. No two tokens may name the same slot.
     """
-    try:
-        layout = tuple([(x.shape, x.stride(), x.dtype, x.device) for x in (k, v, k_cache, v_cache, slots)])
-    except AttributeError:
-        layout = ()  # Something is not a tensor, and the checks will name it.
+    append = torch.ops.atomattn.append_kv if tracing.is_traced(k) else _append
+    append(k, v, k_cache, v_cache, slots)
 
-    params = _params_by_layout.get(layout)
+
+@tracing.op("append_kv(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots) -> ()")
+def _append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+    params = _kernel_params(None, k, v, k_cache, v_cache, slots)
     if params is None:
-        if _check(k, v, k_cache, v_cache, slots) == "torch":
-            return _append_with_torch(k, v, k_cache, v_cache, slots)
-        if len(_params_by_layout) >= _MAX_LAYOUTS:
-            _params_by_layout.clear()
-        params = _params_by_layout[layout] = append_params(k, v, k_cache, v_cache, slots)
-
+        return _append_with_torch(k, v, k_cache, v_cache, slots)
     device = k.get_device()
     stream = torch._C._cuda_getCurrentRawStream(device)
     _C.append_kv(
         params, k.data_ptr(), v.data_ptr(), k_cache.data_ptr(), v_cache.data_ptr(), slots.data_ptr(), device, stream
     )
+
+
+@layouts.ByLayout
+def _kernel_params(_: None, *tensors: Tensor) -> _C.AppendParams | None:
+    return append_params(*tensors) if _check(*tensors) == "cute" else None
 
 
 def _check(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> str:

@@ -44,14 +44,26 @@ def like(name: str, value: object, model: Tensor, **sizes: int | None) -> Tensor
     return checked
 
 
-def caches(q: Tensor, k: tuple[str, Tensor], v: tuple[str, Tensor], page_size: int, heads: int, head_dim_v: int) -> None:
+def caches(
+    q: Tensor, k: tuple[str, Tensor], v: tuple[str, Tensor], page_size: int, heads: int, head_dim_v: int
+) -> None:
     """Checks a named pair of paged caches against q."""
     pages = like(*k, q, pages=None, page_size=page_size, heads=heads, head_size=q.shape[2]).shape[0]
-    like(*v, q, pages=whole(f"{k[0]}'s pages", pages, 0, 2**31 - 1), page_size=page_size, heads=heads, head_size=head_dim_v)
+    like(
+        *v,
+        q,
+        pages=whole(f"{k[0]}'s pages", pages, 0, 2**31 - 1),
+        page_size=page_size,
+        heads=heads,
+        head_size=head_dim_v,
+    )
 
 
 def writable(name: str, value: Tensor) -> None:
-    if any(size > 1 and stride == 0 for size, stride in zip(value.shape, value.stride(), strict=True)) and value.numel():
+    if (
+        any(size > 1 and stride == 0 for size, stride in zip(value.shape, value.stride(), strict=True))
+        and value.numel()
+    ):
         raise ValueError(f"{name} is written to, so it must not be an expanded view")
 
 

@@ -10,7 +10,9 @@ from atomattn.backends import RunPlan, cute, torch_plan
 from atomattn.params import PlanSpec, deepspeed_batch
 
 
-def flash_attn_by_atoms(out: Tensor, q: Tensor, k: Tensor, v: Tensor, atoms: Tensor, softmax_scale: float, is_causal: bool) -> None:
+def flash_attn_by_atoms(
+    out: Tensor, q: Tensor, k: Tensor, v: Tensor, atoms: Tensor, softmax_scale: float, is_causal: bool
+) -> None:
     """Writes into `out` the attention of q, [T, H * D] or [T, H, D], to the caches k and v, [NB, P, Hk, D].
 
     `atoms` is int32 [n, 8], as DeepSpeed or `build_atoms` makes it. The addresses in it are trusted. Without
@@ -18,7 +20,10 @@ def flash_attn_by_atoms(out: Tensor, q: Tensor, k: Tensor, v: Tensor, atoms: Ten
     """
     head_dim = checks.tensor("k", k, "pages", "page_size", "heads", "head_size").shape[3]
     head_dim_v = checks.tensor("v", v, "pages", "page_size", "heads", "head_size").shape[3]
-    q, out = _split_heads("q", q, checks.head_size("k's head size", head_dim)), _split_heads("out", out, checks.head_size("v's head size", head_dim_v))
+    q, out = (
+        _split_heads("q", q, checks.head_size("k's head size", head_dim)),
+        _split_heads("out", out, checks.head_size("v's head size", head_dim_v)),
+    )
     attend = torch.ops.atomattn.flash_attn_by_atoms if tracing.is_traced(q) else _attend
     attend(out, q, k, v, atoms, softmax_scale, checks.flag("is_causal", is_causal))
 
@@ -36,7 +41,9 @@ def build_atoms(
     if columns > 1 and block_table.stride(1) != 1:
         raise ValueError("block_table must have contiguous rows, since atoms point into it")
     if not len(q_lens) == len(kv_lens) == rows:
-        raise ValueError(f"q_lens, kv_lens and block_table must have the same batch, not {len(q_lens)}, {len(kv_lens)} and {rows}")
+        raise ValueError(
+            f"q_lens, kv_lens and block_table must have the same batch, not {len(q_lens)}, {len(kv_lens)} and {rows}"
+        )
     page_size, step = checks.whole("page_size", page_size, 1), checks.whole("tokens_per_atom", tokens_per_atom, 1)
 
     addresses, fields, first_token = [], [], 0
@@ -80,10 +87,13 @@ def _launches(causal: bool, out: Tensor, q: Tensor, k: Tensor, v: Tensor, atoms:
 
     spec = PlanSpec("deepspeed", len(atoms), tokens, 0, heads_q, heads_kv, head_dim, v.shape[3], page_size, causal)
     planning.check_limits(spec)
-    return spec, (cute if backend == "cute" else torch_plan).prepare_plan(spec, q, k, v, out)
+    prepare = cute.prepare_plan if backend == "cute" else torch_plan.prepare_plan
+    return spec, prepare(spec, q, k, v, out)
 
 
-@tracing.op("flash_attn_by_atoms(Tensor(a!) out, Tensor q, Tensor k, Tensor v, Tensor atoms, float scale, bool causal) -> ()")
+@tracing.op(
+    "flash_attn_by_atoms(Tensor(a!) out, Tensor q, Tensor k, Tensor v, Tensor atoms, float scale, bool causal) -> ()"
+)
 def _attend(out: Tensor, q: Tensor, k: Tensor, v: Tensor, atoms: Tensor, scale: float, causal: bool) -> None:
     spec, launch = _launches(causal, out, q, k, v, atoms)
     scale = checks.scale("softmax_scale", scale, q.shape[2])

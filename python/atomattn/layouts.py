@@ -22,13 +22,15 @@ class ByLayout(Generic[Prepared]):
     def __call__(self, options: Hashable, *tensors: Any) -> Prepared:
         try:
             key = options, *[None if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in tensors]
-            prepared = self._known.get(key)
+            return self._known[key]
+        except KeyError:
+            pass
         except (AttributeError, TypeError):
             return self._prepare(options, *tensors)  # An argument has the wrong type, and the checks will name it.
-        if prepared is None:
-            if len(self._known) >= _MAX_LAYOUTS:
-                self._known.clear()
-            prepared = self._known[key] = self._prepare(options, *tensors)
+        prepared = self._prepare(options, *tensors)
+        if len(self._known) >= _MAX_LAYOUTS:
+            self._known.clear()
+        self._known[key] = prepared
         return prepared
 
 
@@ -54,6 +56,11 @@ def empty_lse(q: Tensor) -> Tensor:
     """[H, T] for packed queries, and [B, H, S] for dense ones."""
     shape = q.shape
     return q.new_empty((shape[1], shape[0]) if len(shape) == 3 else shape[:3], dtype=lse_dtype(q))
+
+
+def lse_as_column(lse: Tensor) -> Tensor:
+    """A view of a tensor in the LSE's layout that broadcasts over the output."""
+    return (lse.T if lse.dim() == 2 else lse).unsqueeze(-1)
 
 
 def empty_following(model: Tensor, last_size: int | None = None) -> Tensor:

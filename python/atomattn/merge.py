@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atomattn import _C, backends, checks
-from atomattn.params.ops import merge_params
+from atomattn import _C, backends, checks, layouts, tracing
+from atomattn.params.ops import merge_params, moved_merge_params
 
 
 def merge_states(outs: Sequence[Tensor], lses: Sequence[Tensor], *, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -17,25 +17,27 @@ def merge_states(outs: Sequence[Tensor], lses: Sequence[Tensor], *, out: Tensor 
     marks a row without keys, whose output is ignored even if it is NaN. A row without keys in any part gets the
     output 0 and the LSE -inf. `out` may be one of `outs`, but must not otherwise overlap an input.
     """
-    _check(outs, lses, out)
-    inputs = (*outs, *lses) if out is None else (*outs, *lses, out)
-    if not (torch.is_grad_enabled() and any(x.requires_grad for x in inputs)):
-        return _merge(outs, lses, out)
-
-    if out is not None:
-        # Backward needs each part as it was before `out` overwrote it.
-        outs = [part.clone() if part.untyped_storage() is out.untyped_storage() else part for part in outs]
-    merged, lse = _Merge.apply(*outs, *lses)  # type: ignore[no-untyped-call]
-    return merged if out is None else out.copy_(merged), lse
-
-
-def _check(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | None) -> None:
     for name, parts in (("outs", outs), ("lses", lses)):
         if not isinstance(parts, Sequence):
             raise TypeError(f"{name} must be a list or tuple of tensors, not {type(parts).__name__}")
     if not outs or len(outs) != len(lses):
         raise ValueError(f"outs and lses must have the same length of at least 1, not {len(outs)} and {len(lses)}")
 
+    is_traced = tracing.is_traced(outs[0])
+    needs_grad = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in (*outs, *lses, out))
+    if not (is_traced or needs_grad):
+        return _merge(outs, lses, out)
+
+    if is_traced or out is not None:
+        _check(outs, lses, out)
+    if needs_grad and out is not None:
+        # Backward needs each part as it was before `out` overwrote it. A tracer's tensors may have no storage.
+        outs = [x.clone() if is_traced or x.untyped_storage() is out.untyped_storage() else x for x in outs]
+    merged, lse = torch.ops.atomattn.merge_states(outs, lses) if is_traced else _Merge.apply(*outs, *lses)  # type: ignore[no-untyped-call]
+    return merged if out is None else out.copy_(merged), lse
+
+
+def _check(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | None) -> None:
     dense = isinstance(outs[0], Tensor) and outs[0].dim() >= 4
     dims = ("batch", "heads", "tokens", "head_size") if dense else ("tokens", "heads", "head_size")
     first = checks.tensor("outs[0]", outs[0], *dims)
@@ -60,31 +62,58 @@ def _check(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | None) -
         checks.writable("out", checks.like("out", out, first, **sizes))
 
 
-def _merge(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | None) -> tuple[Tensor, Tensor]:
-    out = torch.empty_like(outs[0]) if out is None else out
-    merge_into = _merge_with_kernel if out.is_cuda else _merge_with_torch
-    return out, merge_into(outs, lses, out)
+def _allocate(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(outs[0]) if out is None else out, torch.empty_like(
+        lses[0], memory_format=torch.contiguous_format
+    )
 
 
-def _merge_with_kernel(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor) -> Tensor:
+@layouts.ByLayout
+def _kernel_params(parts: int, out: Tensor | None, *states: Tensor) -> _C.MergeParams | None:
+    """None unless one launch of the kernel does the merge."""
+    outs, lses = states[:parts], states[parts:]
+    _check(outs, lses, out)
+    if not outs[0].is_cuda or parts > _C.MAX_MERGE_PARTS:
+        return None
+    return merge_params(outs, lses, *_allocate(outs, lses, out))
+
+
+@tracing.op("merge_states(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)", _allocate, differentiable=True)
+def _merge(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    params = _kernel_params(len(outs), out, *outs, *lses)
+    merged, lse = _allocate(outs, lses, out)
+    if params is not None:
+        _launch(moved_merge_params(params, outs, lses, merged, lse), merged)
+    elif merged.is_cuda:
+        _merge_in_rounds(outs, lses, merged, lse)
+    else:
+        _merge_with_torch(outs, lses, merged, lse)
+    return merged, lse
+
+
+def _launch(params: _C.MergeParams, out: Tensor) -> None:
+    device = out.get_device()
+    _C.merge_states(params, device, torch._C._cuda_getCurrentRawStream(device))
+    torch.autograd.graph.increment_version(out)
+
+
+def _merge_in_rounds(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor, lse: Tensor) -> None:
     most = _C.MAX_MERGE_PARTS
     while len(outs) > most:
         # The running result stays in float32, so that the output is rounded once.
-        running = out.new_empty(out.shape, dtype=torch.float32)
-        running_lse = _merge_with_kernel(outs[:most], lses[:most], running)
+        running, running_lse = _allocate(outs, lses, out.new_empty(out.shape, dtype=torch.float32))
+        _launch(merge_params(outs[:most], lses[:most], running, running_lse), running)
         outs, lses = [running, *outs[most:]], [running_lse, *lses[most:]]
-    lse = lses[0].new_empty(lses[0].shape)
-    device = out.get_device()
-    _C.merge_states(merge_params(outs, lses, out, lse), device, torch._C._cuda_getCurrentRawStream(device))
-    torch.autograd.graph.increment_version(out)
-    return lse
+    _launch(merge_params(outs, lses, out, lse), out)
 
 
-def _merge_with_torch(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor) -> Tensor:
-    weights, lse = _weigh(lses)
-    terms = (_per_row(weight) * _live_rows(*part) for weight, *part in zip(weights, outs, lses, strict=True))
-    out.copy_(sum(terms, start=lse.new_zeros(())))
-    return lse
+def _merge_with_torch(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor, lse: Tensor) -> None:
+    weights, total = _weigh(lses)
+    terms = (
+        layouts.lse_as_column(weight) * _live_rows(*part) for weight, *part in zip(weights, outs, lses, strict=True)
+    )
+    out.copy_(sum(terms, start=total.new_zeros(())))
+    lse.copy_(total)
 
 
 def _weigh(lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -97,33 +126,39 @@ def _weigh(lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     return logits.softmax(0).masked_fill(empty, 0), logits.logsumexp(0).masked_fill(no_keys, -torch.inf)
 
 
-def _per_row(values: Tensor) -> Tensor:
-    """Turns a tensor in the LSE's layout into one that broadcasts over the output."""
-    return (values.T if values.dim() == 2 else values).unsqueeze(-1)
-
-
 def _live_rows(out: Tensor, lse: Tensor) -> Tensor:
-    return out.masked_fill(_per_row(lse).isinf(), 0)
+    return out.masked_fill(layouts.lse_as_column(lse).isinf(), 0)
+
+
+def _gradients(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    states = ctx.saved_tensors
+    outs, lses = states[: len(states) // 2], states[len(states) // 2 :]
+    weights, _ = _weigh(lses)
+    grad_out = grad_out.to(torch.promote_types(grad_out.dtype, weights.dtype))
+    grad_outs = [layouts.lse_as_column(weight) * grad_out for weight in weights]
+
+    grad_weights = torch.stack([(grad_out * _live_rows(*part)).sum(-1) for part in zip(outs, lses, strict=True)])
+    grad_weights = grad_weights.mT if grad_out.dim() == 3 else grad_weights
+    grad_lses = weights * (grad_weights - (weights * grad_weights).sum(0) + grad_lse)
+    return grad_outs, list(grad_lses.unbind())
+
+
+def _save(ctx: Any, inputs: tuple[Sequence[Tensor], Sequence[Tensor]], output: object) -> None:
+    ctx.save_for_backward(*inputs[0], *inputs[1])
+
+
+torch.library.register_autograd("atomattn::merge_states", _gradients, setup_context=_save, lib=tracing.library)
 
 
 class _Merge(torch.autograd.Function):
-    """Takes the outs and then the lses, one argument each."""
+    """The op's own gradients, at a lower cost on the host. Takes the outs and then the lses, one argument each."""
 
     @staticmethod
     def forward(ctx: Any, *states: Tensor) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(*states)
-        ctx.parts = len(states) // 2
-        return _merge(states[: ctx.parts], states[ctx.parts :], None)
+        return _merge(states[: len(states) // 2], states[len(states) // 2 :])
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor, ...]:
-        states = ctx.saved_tensors
-        outs, lses = states[: ctx.parts], states[ctx.parts :]
-        weights, _ = _weigh(lses)
-        grad_out = grad_out.to(torch.promote_types(grad_out.dtype, weights.dtype))
-        grad_outs = [_per_row(weight) * grad_out for weight in weights]
-
-        grad_weights = torch.stack([(grad_out * _live_rows(*part)).sum(-1) for part in zip(outs, lses, strict=True)])
-        grad_weights = grad_weights.mT if grad_out.dim() == 3 else grad_weights
-        grad_lses = weights * (grad_weights - (weights * grad_weights).sum(0) + grad_lse)
+        grad_outs, grad_lses = _gradients(ctx, grad_out, grad_lse)
         return *grad_outs, *grad_lses

@@ -1,9 +1,11 @@
 """Attention on a paged KV cache: plan once a step, then run once a layer."""
 
 from collections.abc import Sequence
+from typing import Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from atomattn import backends, checks, layouts, planning, tracing
 from atomattn.backends import RunPlan, cute, torch_plan
@@ -15,6 +17,8 @@ class Plan:
 
     def __init__(self, spec: PlanSpec, device: torch.device, backend: str) -> None:
         self.spec, self.device, self.backend = spec, device, backend
+        # The spec as the ops take it. A list of symbolic ints cannot hold a bool.
+        self._spec_fields = tuple(map(int, spec[1:]))
         self.workspace = planning.new_workspace(spec, device if backend == "cute" else torch.device("cpu"))
 
     def update(self, cu_seqlens_q: Tensor, kv_lens: Tensor, block_table: Tensor) -> None:
@@ -24,11 +28,13 @@ class Plan:
         """
         requests, columns = _check_batch(cu_seqlens_q, kv_lens, block_table, self.device)
         if requests > self.spec.max_requests:
-            raise ValueError(f"kv_lens has a batch of {requests} requests, but the plan holds at most {self.spec.max_requests}")
+            raise ValueError(
+                f"kv_lens has a batch of {requests} requests, but the plan holds at most {self.spec.max_requests}"
+            )
         if columns > self.spec.max_columns:
             raise ValueError(f"block_table has {columns} columns, but the plan holds at most {self.spec.max_columns}")
         update = torch.ops.atomattn.update_plan if tracing.is_traced(kv_lens) else _update
-        update(self.workspace, self.spec[1:], cu_seqlens_q, kv_lens, block_table)
+        update(self.workspace, self._spec_fields, cu_seqlens_q, kv_lens, block_table)
 
     def summary(self) -> str:
         """Counts the atoms. Waits for the GPU."""
@@ -79,6 +85,29 @@ def plan(
     return made
 
 
+class _Keywords(TypedDict, total=False):
+    out: Tensor | None
+    scale: float | None
+
+
+@overload
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    plan: Plan,
+    *,
+    return_lse: Literal[False] = ...,
+    **options: Unpack[_Keywords],
+) -> Tensor: ...
+@overload
+def paged_attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, plan: Plan, *, return_lse: Literal[True], **options: Unpack[_Keywords]
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def paged_attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, plan: Plan, *, return_lse: bool, **options: Unpack[_Keywords]
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def paged_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -105,7 +134,7 @@ def paged_attention(
         out = q.new_empty(q.shape[0], spec.heads_q, spec.head_dim_v)
     lse = layouts.empty_lse(q) if return_lse else None
     if launch is None:
-        torch.ops.atomattn.paged_attention(q.detach(), k_cache.detach(), v_cache.detach(), out, lse, plan.workspace, spec[1:], scale)
+        torch.ops.atomattn.paged_attention(q, k_cache, v_cache, out, lse, plan.workspace, plan._spec_fields, scale)
     else:
         launch(q, k_cache, v_cache, out, lse, plan.workspace, checks.scale("scale", scale, spec.head_dim))
     return out if lse is None else (out, lse)
@@ -116,7 +145,9 @@ def _check_batch(cu_seqlens_q: Tensor, kv_lens: Tensor, block_table: Tensor, dev
     requests = checks.integers("kv_lens", kv_lens, "batch", device=device).shape[0]
     rows, columns = checks.integers("block_table", block_table, "batch", "columns", device=device).shape
     if offsets != requests + 1:
-        raise ValueError(f"cu_seqlens_q must have {requests + 1} entries, one more than the batch of kv_lens, not {offsets}")
+        raise ValueError(
+            f"cu_seqlens_q must have {requests + 1} entries, one more than the batch of kv_lens, not {offsets}"
+        )
     if rows != requests:
         raise ValueError(f"block_table must have a row for each of the batch of kv_lens ({requests}), not {rows}")
     return requests, columns
@@ -142,10 +173,13 @@ def _launches(options: _Options, q: Tensor, k_cache: Tensor, v_cache: Tensor, ou
     spec, _, backend = options
     if out is None:
         out = torch.empty(q.shape[0], spec.heads_q, spec.head_dim_v, dtype=q.dtype, device="meta")
-    return (cute if backend == "cute" else torch_plan).prepare_plan(spec, q, k_cache, v_cache, out)
+    prepare = cute.prepare_plan if backend == "cute" else torch_plan.prepare_plan
+    return prepare(spec, q, k_cache, v_cache, out)
 
 
-@tracing.op("update_plan(Tensor(a!) workspace, SymInt[] spec, Tensor cu_seqlens_q, Tensor kv_lens, Tensor block_table) -> ()")
+@tracing.op(
+    "update_plan(Tensor(a!) workspace, SymInt[] spec, Tensor cu_seqlens_q, Tensor kv_lens, Tensor block_table) -> ()"
+)
 def _update(workspace: Tensor, spec: Sequence[int], *metadata: Tensor) -> None:
     if not workspace.is_cuda:
         metadata = tuple(x.cpu() for x in metadata)
@@ -156,7 +190,16 @@ def _update(workspace: Tensor, spec: Sequence[int], *metadata: Tensor) -> None:
     "paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) workspace, "
     "SymInt[] spec, float? scale) -> ()"
 )
-def _attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None, workspace: Tensor, spec: Sequence[int], scale: float | None) -> None:
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor | None,
+    workspace: Tensor,
+    spec: Sequence[int],
+    scale: float | None,
+) -> None:
     options = _spec_of(spec), q.device, "cute" if workspace.is_cuda else "torch"
     _launches(options, q, k, v, out)(q, k, v, out, lse, workspace, checks.scale("scale", scale, q.shape[2]))
 

@@ -19,13 +19,20 @@ def is_traced(tensor: object) -> bool:
     return is_subclass or torch._C._len_torch_dispatch_stack() > 0
 
 
-def op(schema: str, fake: Callable[..., Any] = lambda *_: None) -> Callable[[Implementation], Implementation]:
-    """Registers a function as `torch.ops.atomattn.<name>`. The default fake suits one that returns nothing."""
+def op(
+    schema: str, fake: Callable[..., Any] = lambda *_: None, *, differentiable: bool = False
+) -> Callable[[Implementation], Implementation]:
+    """Registers a function as `torch.ops.atomattn.<name>`. The default fake suits one that returns nothing.
+
+    Autograd passes the op by, unless it is `differentiable`, in which case the caller registers its gradients.
+    """
 
     def register(implementation: Implementation) -> Implementation:
         name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
         library.impl(name, implementation, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
         torch.library.register_fake(f"atomattn::{name}", fake, lib=library)
+        if not differentiable:
+            library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # type: ignore[no-untyped-call]
         return implementation
 
     return register

@@ -1,5 +1,6 @@
 """Dense and packed attention with torch operations, forward and backward. All heads take each tile together."""
 
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -14,10 +15,12 @@ _TILE_ROWS = 256
 
 
 def prepare_attention(band: Band, *_: object) -> Attend:
-    def attend(q: Tensor, k: Tensor, v: Tensor, offsets: Offsets, out: Tensor, lse: Tensor | None, scale: float) -> None:
+    def attend(
+        q: Tensor, k: Tensor, v: Tensor, offsets: Offsets, out: Tensor, lse: Tensor | None, scale: float
+    ) -> None:
         lse = layouts.empty_lse(q) if lse is None else lse
         with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
-            q, k, v, out, lse = _grouped(k.shape[1], q, k, v, out.zero_(), _as_column(lse.fill_(-torch.inf)))
+            q, k, v, out, lse = _grouped(k.shape[1], q, k, v, out.zero_(), layouts.lse_as_column(lse.fill_(-torch.inf)))
             for rows, keys, row_band in _row_tiles(band, q, k, offsets):
                 queries = widen(q[..., rows, :])
                 softmax = Softmax(queries, v.shape[-1])
@@ -28,17 +31,23 @@ def prepare_attention(band: Band, *_: object) -> Attend:
 
 
 def prepare_backward(band: Band, *_: object) -> Differentiate:
-    def differentiate(tensors: tuple[Tensor, ...], lse: Tensor, grad_lse: Tensor | None, offsets: Offsets, scale: float) -> Gradients:
+    def differentiate(
+        tensors: tuple[Tensor, ...], lse: Tensor, grad_lse: Tensor | None, offsets: Offsets, scale: float
+    ) -> Gradients:
         inputs = tensors[1:4]
         grad_lse = torch.zeros_like(lse) if grad_lse is None else grad_lse
         with torch.no_grad(), torch.autocast(lse.device.type, enabled=False):
             sums = [widen(layouts.empty_following(x).zero_()) for x in inputs]
-            grouped = _grouped(inputs[1].shape[1], *tensors, _as_column(lse), _as_column(grad_lse), *sums)
+            grouped = _grouped(
+                inputs[1].shape[1], *tensors, layouts.lse_as_column(lse), layouts.lse_as_column(grad_lse), *sums
+            )
             grad_out, q, k, v, out, lse, grad_lse, dq, dk, dv = grouped
             for rows, keys, row_band in _row_tiles(band, q, k, offsets):
                 queries, grads, row_lse = widen(q[..., rows, :]), widen(grad_out[..., rows, :]), lse[..., rows, :]
                 empty = row_lse.isinf()
-                deltas = ((grads * out[..., rows, :]).sum(-1, keepdim=True) - grad_lse[..., rows, :]).masked_fill(empty, 0)
+                deltas = ((grads * out[..., rows, :]).sum(-1, keepdim=True) - grad_lse[..., rows, :]).masked_fill(
+                    empty, 0
+                )
                 for tile, hidden in row_band.tiles():
                     tile_k, tile_v, tile_dk, tile_dv = (x[..., keys, :][..., tile, :] for x in (k, v, dk, dv))
                     exponents = (queries @ widen(tile_k).mT * scale - row_lse).clamp_(max=0)
@@ -53,21 +62,18 @@ def prepare_backward(band: Band, *_: object) -> Differentiate:
     return differentiate
 
 
-def _as_column(lse: Tensor) -> Tensor:
-    """The LSE in the layout of q, with one column."""
-    return (lse.T if lse.dim() == 2 else lse).unsqueeze(-1)
-
-
 def _grouped(heads_kv: int, *tensors: Tensor) -> list[Tensor]:
     """Views of the form [batch, KV head, head of its group, row, column], from either layout."""
     dense = (x if x.dim() == 4 else x.transpose(0, 1)[None] for x in tensors)
-    return [x.unflatten(1, (heads_kv, x.shape[1] // heads_kv)) for x in dense]
+    return [torch.unflatten(x, 1, (heads_kv, x.shape[1] // heads_kv)) for x in dense]
 
 
 def _row_tiles(band: Band, q: Tensor, k: Tensor, offsets: Offsets) -> Iterator[tuple[slice, slice, RowBand]]:
     """Each tile's rows, the keys that any of them sees, and which of those each sees."""
     totals = q.shape[-2], k.shape[-2]
-    query_ranges, key_ranges = ([range(total)] for total in totals) if offsets is None else map(_ranges, offsets, totals)
+    query_ranges, key_ranges = (
+        ([range(total)] for total in totals) if offsets is None else map(_ranges, offsets, totals)
+    )
     for queries, keys in zip(query_ranges, key_ranges, strict=True):
         over = _C.Walk()
         over.b = over.h_k = over.h_h_k_ratio = 1
@@ -81,5 +87,7 @@ def _row_tiles(band: Band, q: Tensor, k: Tensor, offsets: Offsets) -> Iterator[t
 
 
 def _ranges(offsets: Tensor, total: int) -> list[range]:
-    ends = offsets.tolist()
-    return [range(begin, min(end, total)) if 0 <= begin < end else range(0) for begin, end in zip(ends, ends[1:], strict=False)]
+    return [
+        range(begin, min(end, total)) if 0 <= begin < end else range(0)
+        for begin, end in itertools.pairwise(offsets.tolist())
+    ]

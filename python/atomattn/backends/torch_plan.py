@@ -8,8 +8,8 @@ from torch import Tensor
 
 from atomattn import _C, planning
 from atomattn.backends import RunPlan
-from atomattn.params import PlanSpec, forward_params
 from atomattn.backends.torch_tiles import RowBand, Softmax, widen
+from atomattn.params import PlanSpec, forward_params
 
 
 def prepare_plan(spec: PlanSpec, *_: Tensor) -> RunPlan:
@@ -17,7 +17,17 @@ def prepare_plan(spec: PlanSpec, *_: Tensor) -> RunPlan:
 
 
 @torch.no_grad()
-def _run_plan(spec: PlanSpec, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None, workspace: Tensor, scale: float) -> None:
+def _run_plan(
+    spec: PlanSpec,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor | None,
+    workspace: Tensor | None,
+    scale: float,
+) -> None:
+    assert workspace is not None
     params = forward_params(q, k, v, out, planning.params_of(spec, workspace))
     parts_by_rows = defaultdict(list)
     for chain in planning.read_chains(spec, workspace):
@@ -34,7 +44,10 @@ def _run_plan(spec: PlanSpec, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse:
             if num_rows <= 0:
                 continue
             rows = torch.arange(first_row, first_row + num_rows, device=q.device)
-            tokens, heads = first_token + rows // params.h_h_k_ratio, kv_head * params.h_h_k_ratio + rows % params.h_h_k_ratio
+            tokens, heads = (
+                first_token + rows // params.h_h_k_ratio,
+                kv_head * params.h_h_k_ratio + rows % params.h_h_k_ratio,
+            )
             queries = widen(q[tokens, heads])
             softmax = Softmax(queries, params.dv)
             for atom in sorted(parts, key=lambda atom: atom.part):

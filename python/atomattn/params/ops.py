@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from atomattn import _C
+from atomattn.params.plan import int_vector
 
 _ELEMENT_TYPES = {
     torch.float16: _C.ElementType.float16,
@@ -21,9 +22,7 @@ def append_params(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots:
         side.new_ptr, side.new_strides = new.data_ptr(), new.stride()
         side.cache_ptr, side.cache_strides = cache.data_ptr(), cache.stride()
         side.d = cache.shape[3]
-    params.slots.ptr, params.slots.stride = slots.data_ptr(), slots.stride(0)
-    params.slots.is_int64 = slots.dtype == torch.int64
-    params.num_tokens = slots.shape[0]
+    params.slots, params.num_tokens = int_vector(slots), slots.shape[0]
     params.num_pages, params.page_size, params.h_k = k_cache.shape[:3]
     return params
 
@@ -35,6 +34,18 @@ def merge_params(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor, ls
     params.merged = _merge_state(out, lse)
     params.rows = (1, *out.shape[:-1])[-3:]
     params.d = out.shape[-1]
+    return params
+
+
+def moved_merge_params(
+    model: _C.MergeParams, outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor, lse: Tensor
+) -> _C.MergeParams:
+    """A copy of `model` with the addresses of other tensors, which have the same layouts."""
+    params = _C.MergeParams(model)
+    parts = params.parts
+    for state, values, logits in zip((params.merged, *parts), (out, *outs), (lse, *lses), strict=True):
+        state.o_ptr, state.lse_ptr = values.data_ptr(), logits.data_ptr()
+    params.parts = parts
     return params
 
 
