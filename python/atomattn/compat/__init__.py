@@ -1,0 +1,1 @@
+"""Other libraries' signatures, built on the public calls."""
