@@ -1,10 +1,12 @@
 """The accuracy rule passes an ideal kernel and catches the small faults that real ones have."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 from batches import make_batch
+from problems import Results, make_problem
 
 from atomattn import reference
 
@@ -49,3 +51,36 @@ def test_catches_one_wrong_lse(batch, token, shift):
     lse[2, token] += shift
     with pytest.raises(AssertionError, match="LSE"):
         batch.check(out, lse)
+
+
+@pytest.fixture
+def problem(dtype):
+    return make_problem((200, 200), "cpu", dtype=dtype, batch=1, causal=True)
+
+
+def ideal_results(problem):
+    exact = problem.to(torch.float64).expected()
+    return Results(*(x.to(problem.q.dtype) for x in exact))._replace(lse=exact.lse.float())
+
+
+def test_passes_a_rounding_error_in_a_gradient_that_cancels(problem):
+    results = ideal_results(problem)
+    assert not results.dq[:, :, 0].any()
+    results.dq[:, :, 0] = torch.finfo(problem.q.dtype).eps / 4
+    problem.check(results)
+
+
+@pytest.mark.parametrize("row", [1, 100, 199])
+@pytest.mark.parametrize("name", ["dq", "dk", "dv"])
+def test_catches_one_wrong_row_of_a_gradient(problem, name, row):
+    results = ideal_results(problem)
+    getattr(results, name)[0, 1, row] *= 1.25
+    with pytest.raises(AssertionError, match=f"{name}.*far off"):
+        problem.check(results)
+
+
+def test_catches_a_query_lost_from_the_gradients_of_keys(problem):
+    grad_out = problem.grad_out.clone()
+    grad_out[0, 2, 128] = 0
+    with pytest.raises(AssertionError, match=r"dk.*far off"):
+        problem.check(ideal_results(problem)._replace(dk=ideal_results(replace(problem, grad_out=grad_out)).dk))

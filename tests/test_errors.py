@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from batches import make_batch
+from problems import make_problem
 
 import atomattn
 from atomattn import _C, backends
@@ -195,3 +196,93 @@ def test_build_atoms(batch, argument, spoil, word):
     arguments[argument] = spoil(arguments.get(argument))
     with refusal(argument, word):
         atomattn.build_atoms(**arguments)
+
+
+TRAINING_FAULTS = [
+    ("q", lambda _: None, "tensor"),
+    ("q", lambda x: x[0], "shape"),
+    ("q", torch.Tensor.int, "dtype"),
+    ("q", lambda x: x.to(torch.float8_e4m3fn), "FP8"),
+    ("q", lambda x: x[:, :3], "multiple"),
+    ("q", lambda x: x[..., :60], "multiple of 8"),
+    ("q", lambda x: torch.cat([x] * 9, -1), "MLA"),
+    ("k", torch.Tensor.tolist, "tensor"),
+    ("k", torch.Tensor.half, "dtype"),
+    ("k", lambda x: x[..., :32], "head size"),
+    ("k", elsewhere, "device"),
+    ("v", torch.Tensor.half, "dtype"),
+    ("v", lambda x: x[:, :1], "heads"),
+    ("v", lambda x: torch.cat([x] * 5, -1), "256"),
+    ("v", elsewhere, "device"),
+    ("causal", lambda _: "yes", "True or False"),
+    ("window", lambda _: 128, "pair"),
+    ("window", lambda _: (-2, 0), "at least"),
+    ("scale", lambda _: math.inf, "finite"),
+    ("scale", lambda _: "0.1", "float"),
+    ("deterministic", lambda _: None, "True or False"),
+    ("backend", lambda _: "abacus", "torch"),
+]
+DENSE_FAULTS = [
+    ("k", lambda x: x[:1], "batch"),
+    ("v", lambda x: x[:, :, 1:], "length"),
+    ("causal_offset", lambda _: 1.5, "int"),
+    ("causal_offset", lambda _: 2**31, "at most"),
+]
+PACKED_FAULTS = [
+    ("v", lambda x: x[1:], "tokens"),
+    ("cu_seqlens_q", lambda _: None, "tensor"),
+    ("cu_seqlens_q", torch.Tensor.float, "dtype"),
+    ("cu_seqlens_q", elsewhere, "device"),
+    ("cu_seqlens_k", lambda _: None, "tensor"),
+    ("cu_seqlens_k", lambda x: x[None], "shape"),
+    ("cu_seqlens_k", lambda x: x[1:], "batch"),
+]
+BACKWARD_FAULTS = [
+    ("grad_out", lambda _: None, "tensor"),
+    ("grad_out", torch.Tensor.float, "dtype"),
+    ("grad_out", lambda x: x[..., :32], "head size"),
+    ("out", lambda x: x[:, :2], "heads"),
+    ("out", elsewhere, "device"),
+    ("lse", torch.Tensor.bfloat16, "dtype"),
+    ("lse", lambda x: x[..., None], "shape"),
+    ("grad_lse", torch.Tensor.half, "dtype"),
+]
+
+
+def assert_refused_after_a_good_call(call, arguments, argument, spoil, word):
+    call(**arguments)
+    with refusal(argument, word):
+        call(**arguments | {argument: spoil(arguments.get(argument))})
+
+
+def forward_arguments(problem):
+    return dict(zip("qkv", problem.inputs, strict=True)) | problem.offsets
+
+
+def backward_arguments(problem):
+    out, lse = problem.attend(*problem.inputs)
+    return forward_arguments(problem) | {"grad_out": problem.grad_out, "out": out, "lse": lse, "grad_lse": lse}
+
+
+@faults(*TRAINING_FAULTS, *DENSE_FAULTS)
+def test_attention(device, argument, spoil, word):
+    arguments = forward_arguments(make_problem((5, 7), device))
+    assert_refused_after_a_good_call(atomattn.attention, arguments, argument, spoil, word)
+
+
+@faults(*TRAINING_FAULTS, *PACKED_FAULTS)
+def test_varlen_attention(device, argument, spoil, word):
+    arguments = forward_arguments(make_problem(REQUESTS, device))
+    assert_refused_after_a_good_call(atomattn.varlen_attention, arguments, argument, spoil, word)
+
+
+@faults(*TRAINING_FAULTS, *DENSE_FAULTS, *BACKWARD_FAULTS, ("lse", lambda x: x[..., 1:], "length"))
+def test_dense_backward(device, argument, spoil, word):
+    arguments = backward_arguments(make_problem((5, 7), device))
+    assert_refused_after_a_good_call(atomattn.attention_backward, arguments, argument, spoil, word)
+
+
+@faults(*PACKED_FAULTS, *BACKWARD_FAULTS, ("lse", lambda x: x.T, "heads"), ("causal_offset", lambda _: 0, "packed"))
+def test_packed_backward(device, argument, spoil, word):
+    arguments = backward_arguments(make_problem(REQUESTS, device))
+    assert_refused_after_a_good_call(atomattn.attention_backward, arguments, argument, spoil, word)

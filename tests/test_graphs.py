@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from batches import make_batch
+from problems import KINDS, make_problem
 
 import atomattn
 
@@ -172,6 +173,30 @@ def test_two_plans_run_at_once_on_two_streams():
             results.append([batch.attend(plan) for _ in range(10)])
     torch.cuda.synchronize()
     torch.testing.assert_close(results, [[result] * 10 for result in expected], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("lengths", [*KINDS.values(), (2, 5000)], ids=[*KINDS, "dense-split"])
+def test_replay_of_forward_and_backward(lengths):
+    static = make_problem(lengths, "cuda", causal=True)
+    replay = capture(static.differentiate)
+    for _ in range(2):
+        lengths = lengths[::-1] if isinstance(lengths, list) else lengths
+        step = make_problem(lengths, "cuda", causal=True)
+        overwrite(*([*x.inputs, x.grad_out, *x.offsets.values()] for x in (static, step)))
+        step.check(replay())
+
+
+@pytest.mark.parametrize("kind", ["dense-long", "packed"])
+def test_forward_and_backward_run_on_the_current_stream(kind):
+    static, step = (make_problem(KINDS[kind], "cuda") for _ in range(2))
+    static.run()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        stall_current_stream()
+        overwrite(*([*x.inputs, x.grad_out] for x in (static, step)))
+        results = static.run()
+    torch.cuda.synchronize()
+    step.check(results)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

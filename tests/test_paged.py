@@ -189,9 +189,11 @@ class TestScores:
         batch.check(*batch.attend())
 
     @pytest.mark.parametrize("jump", JUMPS)
-    @pytest.mark.parametrize("requests", [[(1, 700), (70, 700)] * 12, SPLIT], ids=["many", "split"])
+    @pytest.mark.parametrize("requests", [[(1, 700), (70, 700)] * 4, SPLIT], ids=["many", "split"])
     def test_scores_that_jump_in_a_later_tile(self, device, dtype, requests, jump):
-        q, k, v = (torch.randn(3000, heads, 64, dtype=dtype, device=device) for heads in (4, 1, 1))
+        # A GPU needs this many heads to leave the many requests' keys unsplit.
+        heads_kv = 32 if device.type == "cuda" and requests is not SPLIT else 1
+        q, k, v = (torch.randn(3000, group * heads_kv, 64, dtype=dtype, device=device) for group in (4, 1, 1))
         add_score_jumps(q, k, jump)
         batch = make_batch_from_sequence(requests, q, k, v)
         out, lse = batch.attend()
