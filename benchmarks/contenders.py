@@ -1,11 +1,11 @@
 """How each library is called. Whatever a server would do once a step, such as planning, is left out of the call."""
 
-import importlib.util
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from command import Contender
 from torch import Tensor
 from workloads import Inputs
 
@@ -16,14 +16,9 @@ Call = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class Contender:
-    name: str
-    module: str  # A top-level module that only this library installs.
+class PagedContender(Contender):
     prepare: Callable[[Inputs], Call]
     page_multiple: int = 1
-
-    def is_installed(self) -> bool:
-        return importlib.util.find_spec(self.module) is not None
 
 
 def prepare_atomattn(inputs: Inputs) -> Call:
@@ -106,9 +101,9 @@ def prepare_flashinfer(inputs: Inputs) -> Call:
     return lambda k_cache, v_cache: wrapper.run(inputs.q, (k_cache, v_cache))
 
 
-ATOMATTN = Contender("atomattn", "atomattn", prepare_atomattn)
+ATOMATTN = PagedContender("atomattn", "atomattn", prepare_atomattn)
 PEERS = [
-    Contender("FA3", "flash_attn_interface", prepare_fa3),
-    Contender("FA2", "flash_attn_2_cuda", prepare_fa2, page_multiple=256),
-    Contender("FlashInfer", "flashinfer", prepare_flashinfer),
+    PagedContender("FA3", "flash_attn_interface", prepare_fa3),
+    PagedContender("FA2", "flash_attn_2_cuda", prepare_fa2, page_multiple=256),
+    PagedContender("FlashInfer", "flashinfer", prepare_flashinfer),
 ]

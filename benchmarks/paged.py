@@ -7,13 +7,13 @@ The ratio is the best peer's time over atomattn's, so above 1 means that atomatt
 only where the page size is a multiple of 256.
 """
 
-import argparse
 import dataclasses
 import statistics
 import sys
 
 import torch
-from contenders import ATOMATTN, PEERS, Contender
+from command import make_parser, start, table_row
+from contenders import ATOMATTN, PEERS, PagedContender
 from timing import time_calls
 from tqdm import tqdm
 from workloads import WORKLOADS, Inputs, Workload
@@ -21,10 +21,10 @@ from workloads import WORKLOADS, Inputs, Workload
 from atomattn import reference
 
 # For each contender that ran, its microseconds, or None if its result was wrong.
-Times = dict[Contender, float | None]
+Times = dict[PagedContender, float | None]
 
 
-def race(workload: Workload, contenders: list[Contender]) -> Times:
+def race(workload: Workload, contenders: list[PagedContender]) -> Times:
     inputs = Inputs(workload, "cuda")
     tensors, metadata = (inputs.q, *inputs.caches[0]), (inputs.cu_seqlens_q, inputs.kv_lens, inputs.block_table)
     q, k_cache, v_cache = (x.float() for x in tensors)
@@ -48,35 +48,22 @@ def ratio(times: Times) -> float | None:
     return best_peer / ours if best_peer and ours else None
 
 
-def result_cells(workload: Workload, times: Times, contenders: list[Contender]) -> list[str]:
+def result_cells(workload: Workload, times: Times, contenders: list[PagedContender]) -> list[str]:
     cells = ["-" if who not in times else "WRONG" if times[who] is None else f"{times[who]:.1f}" for who in contenders]
     ours, speedup = times[ATOMATTN], ratio(times)
     rates = [f"{workload.bytes / ours / 1e6:.2f}", f"{workload.flops / ours / 1e6:.0f}"] if ours else ["-", "-"]
     return [*cells, *rates, f"{speedup:.2f}" if speedup else "-"]
 
 
-def table_row(name: str, cells: list[str]) -> str:
-    return f"{name:<26}" + "".join(f"{cell:>14}" for cell in cells)
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", nargs="+", default=[""], metavar="TEXT", help="workloads whose names contain TEXT")
+    parser = make_parser(__doc__)
     parser.add_argument("--page-size", type=int, help="replaces every workload's page size")
     args = parser.parse_args()
     workloads = [
         dataclasses.replace(workload, page_size=args.page_size or workload.page_size)
-        for workload in WORKLOADS
-        if any(text in workload.name for text in args.only)
+        for workload in start(parser, args.only, WORKLOADS)
     ]
-    if not workloads:
-        parser.error(f"--only matches none of: {', '.join(workload.name for workload in WORKLOADS)}")
-    if not torch.cuda.is_available():
-        sys.exit("The benchmark needs an NVIDIA GPU. examples/demo.py also runs on a CPU.")
-
-    torch.manual_seed(0)
     contenders = [ATOMATTN, *(peer for peer in PEERS if peer.is_installed())]
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     print(table_row("workload", [*(f"{who.name} us" for who in contenders), "TB/s", "TFLOP/s", "ratio"]))
     results = []
     for workload in tqdm(workloads, unit="workload", leave=False, disable=None):
