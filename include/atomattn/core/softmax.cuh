@@ -34,7 +34,7 @@ class Softmax {
   // A tile's weights must fit the element type, and leave the accumulators room.
   static constexpr float kMostWeight = std::is_same_v<Element, cutlass::half_t> ? 1 << 15 : 1 << 24;
   // Past this, the rounding of a base is too coarse to leave in the exponent.
-  static constexpr float kHuge = 1 << 20;
+  static constexpr float kHuge = 1 << 11;
 
  public:
   // Optional: takes the first bases ahead of the first `weigh`. `scale` is positive.

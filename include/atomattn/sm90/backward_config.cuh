@@ -57,8 +57,7 @@ struct BackwardConfig {
   };
 };
 
-// Tensor maps over (row, head, sequence). A packed tensor's last coordinate is its sequence's end, and its rows count
-// up to there, so that TMA writes zeros for the rows of the next sequence.
+// For Sequence::load.
 struct BackwardMaps {
   CUtensorMap own_for_scores, own_for_gradients, for_scores, for_gradients;
 };

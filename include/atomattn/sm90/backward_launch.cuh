@@ -49,11 +49,8 @@ struct backward_launcher {
     if (args.walk.draws) args.walk.draws = p.counters + pass;
 
     const auto map = [&](const HeadTensor& tensor, int columns, int rows, int heads, int box_rows) {
-      const Extent inner{rows, tensor.row_stride, box_rows}, middle{heads, tensor.head_stride};
-      if (!args.walk.atoms) return make_tensor_map(tensor.ptr, columns, inner, middle, {p.b, tensor.batch_stride});
-      const int64_t stride = rows > 1 ? tensor.row_stride : 0;
-      return make_tensor_map(static_cast<Element*>(tensor.ptr) - rows * stride, columns, inner, middle,
-                             {rows + 1, stride});
+      return args.walk.atoms ? Sequence::packed_map(tensor, columns, rows, heads, box_rows)
+                             : Sequence::dense_map(tensor, columns, rows, heads, p.b, box_rows);
     };
     const int query_box = Config::kOwnsKeys ? Config::kStreamed : Config::kRows;
     const int key_box = Config::kOwnsKeys ? Config::kRows : Config::kStreamed;

@@ -4,32 +4,21 @@
 
 #include "atomattn/core/output.cuh"
 #include "atomattn/sm90/backward_config.cuh"
+#include "atomattn/sm90/sequence.cuh"
 
 namespace atomattn::sm90 {
-
-// A sequence's rows in a tensor of `total` rows, as BackwardMaps addresses them.
-struct Sequence {
-  int first_row, outer;
-
-  CUTE_DEVICE Sequence(const Walk& walk, int batch, int first, int length, int total)
-      : first_row(walk.atoms ? total - length : 0), outer(walk.atoms ? first + length : batch) {}
-
-  CUTE_DEVICE BoxCorner corner(int row, int head) const { return {first_row + row, head, outer}; }
-};
 
 template <class Config>
 CUTE_DEVICE void load_owned(const BackwardArgs& args, const BackwardMaps& maps, BackwardShared<Config>& shared) {
   auto ring = shared.own_ring();
   for (auto atoms = shared.atoms.start(); has_work(atoms); atoms.release(), ring.advance()) {
     const Atom& atom = atoms.slot();
-    const Sequence sequence(args.walk, atom.request.batch, atom.request.first_token, atom.request.num_tokens,
-                            args.walk.total_q);
-    const BoxCorner corner = sequence.corner(atom.first_row, atom.kv_head);
+    const Sequence sequence(args.walk.atoms, atom.request.batch, atom.request.first_token, atom.request.num_tokens);
     auto& owned = ring.wait_empty();
     wait_for_tensors();
-    load_box(owned.for_scores, 0, maps.own_for_scores, corner, ring.full());
+    sequence.load(owned.for_scores, maps.own_for_scores, ring.full(), atom.first_row, atom.kv_head);
     if constexpr (Config::kHasScoreGradients)
-      load_box(owned.for_gradients, 0, maps.own_for_gradients, corner, ring.full());
+      sequence.load(owned.for_gradients, maps.own_for_gradients, ring.full(), atom.first_row, atom.kv_head);
     ring.full().arrive_expecting(sizeof(owned));
   }
 }
@@ -55,7 +44,7 @@ CUTE_DEVICE void load_stream(const BackwardArgs& args, const CUtensorMap& map, B
                              Ring ring) {
   for (auto atoms = shared.atoms.start(); has_work(atoms); atoms.release()) {
     const Request request = atoms.slot().request;
-    const Sequence sequence(args.walk, request.batch, request.first_key, request.num_keys, args.walk.page_size);
+    const Sequence sequence(args.walk.atoms, request.batch, request.first_key, request.num_keys);
     Stream<Config> stream(args, atoms.slot());
     const int draw_at = AtomRing::draw_point(atoms.slot(), stream.remaining);
     wait_for_tensors();
@@ -63,7 +52,7 @@ CUTE_DEVICE void load_stream(const BackwardArgs& args, const CUtensorMap& map, B
     for (; stream.remaining > 0; stream.advance(), ring.advance()) {
       if (!kForGradients && stream.remaining == draw_at) shared.atoms.chain_ending.arrive_as_warp();
       auto& tile = ring.wait_empty();
-      load_box(tile, 0, map, sequence.corner(stream.first_row, stream.head), ring.full());
+      sequence.load(tile, map, ring.full(), stream.first_row, stream.head);
       if constexpr (kForGradients && Config::kOwnsKeys) {
         load_stats(args, request, stream, shared.stats[ring.stage()]);
         ring.full().track_async_copies();

@@ -20,17 +20,22 @@ struct forward_launcher {
     const ForwardArgs args(p);
     ForwardMaps maps{};
     if (p.box_rows > 1) {
-      maps.keys = make_tensor_map(p.k_ptr, p.d, {p.page_size, p.k_row_stride, p.box_rows}, {p.h_k, p.k_head_stride},
-                                  {p.num_pages, p.k_batch_stride});
-      maps.values = make_tensor_map(p.v_ptr, p.dv, {p.page_size, p.v_row_stride, p.box_rows}, {p.h_k, p.v_head_stride},
-                                    {p.num_pages, p.v_batch_stride});
+      maps.keys = make_tensor_map(
+          p.k_ptr, p.d,
+          {{p.page_size, p.k_row_stride, p.box_rows}, {p.h_k, p.k_head_stride}, {p.num_pages, p.k_batch_stride}});
+      maps.values = make_tensor_map(
+          p.v_ptr, p.dv,
+          {{p.page_size, p.v_row_stride, p.box_rows}, {p.h_k, p.v_head_stride}, {p.num_pages, p.v_batch_stride}});
     }
     if (args.rows_form_boxes) {
       const int q_heads = p.h_h_k_ratio, o_heads = lesser(p.h_h_k_ratio, 16);
-      maps.queries = make_tensor_map(p.q_ptr, p.d, {p.h, p.q_head_stride, q_heads},
-                                     {p.total_q, p.q_row_stride, Config::kRows / q_heads}, {p.b, p.q_batch_stride});
-      maps.out = make_tensor_map(p.o_ptr, p.dv, {p.h, p.o_head_stride, o_heads},
-                                 {p.total_q, p.o_row_stride, 16 / o_heads}, {p.b, p.o_batch_stride});
+      maps.queries = make_tensor_map(p.q_ptr, p.d,
+                                     {{p.h, p.q_head_stride, q_heads},
+                                      {p.total_q, p.q_row_stride, Config::kRows / q_heads},
+                                      {p.b, p.q_batch_stride}});
+      maps.out = make_tensor_map(
+          p.o_ptr, p.dv,
+          {{p.h, p.o_head_stride, o_heads}, {p.total_q, p.o_row_stride, 16 / o_heads}, {p.b, p.o_batch_stride}});
     }
     if (p.num_counters > 0) zero_counters(p.arrivals, p.num_counters, reinterpret_cast<cudaStream_t>(stream));
     launch_early(forward_kernel<Config>, p.num_sm, Config::kThreads, kSharedBytes,

@@ -21,7 +21,7 @@ CUTE_DEVICE void load_queries(const ForwardArgs& args, const CUtensorMap& map, R
       // Rows past the atom's end may bring other tokens. Their results are dropped.
       const RowPlace corner = place_of(args, atom, 0);
       wait_for_tensors();
-      load_box(tile, 0, map, {corner.head, corner.token, corner.batch}, full);
+      load_tile(tile, map, full, corner.head, corner.token, corner.batch);
       full.arrive_expecting(sizeof(tile));
     } else {
       const int rows = is_narrow ? 8 * NarrowTeams(uniform(atom.num_rows)).row_groups : Config::kRows;
@@ -88,8 +88,7 @@ class CacheLoader {
 
       Tile& tile = tiles_.wait_empty();
       wait_for_tensors();
-      if (whole >> lane_id() & 1)
-        load_box_alone(tile, row, map_, {place.row, kv_head, place.page}, tiles_.full(), hint);
+      if (whole >> lane_id() & 1) load_box_alone(tile, row, map_, tiles_.full(), hint, place.row, kv_head, place.page);
       __syncwarp();
       CUTE_NO_UNROLL
       for (; ragged; ragged &= ragged - 1) {

@@ -112,7 +112,7 @@ class WideGroup {
       const RowPlace corner = place_of(args_, atom, first_row);
       wait_for_stores_to_read();
       stage_rows(shared_.output, first_row, out_, {stats[0].normalizer(), stats[1].normalizer()});
-      store_box(shared_.output, first_row, maps_.out, {corner.head, corner.token, corner.batch});
+      store_box(shared_.output, first_row, maps_.out, corner.head, corner.token, corner.batch);
       return true;
     }
     return false;

@@ -10,11 +10,8 @@ namespace atomattn::sm90 {
 // Until this returns, the kernel before ours may still be running. Only the plan may be read before it.
 CUTE_DEVICE void wait_for_tensors() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-#ifndef ATOM_STAGES
-#define ATOM_STAGES 3
-#endif
 struct AtomRing {
-  static constexpr int kStages = ATOM_STAGES;
+  static constexpr int kStages = 3;  // loads that run further ahead only leave more maths for the launch's end
   using Position = Cursor<Atom, kStages>;
 
   Atom atoms[kStages];

@@ -1,4 +1,4 @@
-// TMA on four-dimensional tensors of 16-bit elements.
+// TMA on tensors of 16-bit elements.
 #pragma once
 
 #include <cuda.h>
@@ -12,27 +12,30 @@
 
 namespace atomattn::sm90 {
 
-// One of a tensor's three outer dimensions, and how much of it a box takes.
+// One of a tensor's outer dimensions, and how much of it a box takes.
 struct Extent {
   int64_t size, stride;
   int box = 1;
 };
 
-// A box fills some rows of one panel of a SharedTile. What lies outside the tensor reads as zeros, and is not written.
-inline CUtensorMap make_tensor_map(const void* address, int columns, Extent inner, Extent middle, Extent outer) {
+// The extents go from the innermost outwards. A box fills some rows of one panel of a SharedTile. What lies outside the
+// tensor reads as zeros, and is not written.
+inline CUtensorMap make_tensor_map(const void* address, int columns, std::initializer_list<Extent> extents) {
   static const auto encode = [] {
     void* function;
     check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
                "finding the driver's TMA encoder");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  const auto bytes = [](Extent extent) { return cuuint64_t(extent.size > 1 ? 2 * extent.stride : 16); };
-  const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(inner.size), cuuint64_t(middle.size),
-                              cuuint64_t(outer.size)};
-  const cuuint64_t strides[] = {bytes(inner), bytes(middle), bytes(outer)};
-  const cuuint32_t box[] = {kPanelColumns, cuuint32_t(inner.box), cuuint32_t(middle.box), 1}, steps[] = {1, 1, 1, 1};
+  cuuint64_t sizes[5] = {cuuint64_t(columns)}, strides[4];
+  cuuint32_t box[5] = {kPanelColumns}, steps[5] = {1, 1, 1, 1, 1}, rank = 1;
+  for (const Extent& extent : extents) {
+    strides[rank - 1] = extent.size > 1 ? 2 * extent.stride : 16;
+    sizes[rank] = extent.size;
+    box[rank++] = extent.box;
+  }
   CUtensorMap map;
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(address), sizes, strides,
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<void*>(address), sizes, strides,
                                  box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw std::runtime_error("encoding a tensor map: driver error " + std::to_string(status));
@@ -41,27 +44,23 @@ inline CUtensorMap make_tensor_map(const void* address, int columns, Extent inne
 
 using CacheHint = cute::TMA::CacheHintSm90;
 
-struct BoxCorner {
-  int inner, middle, outer;
-};
-
-// One thread calls this. A box covers every panel of the tile, from `first_row` on.
-template <class Tile>
-CUTE_DEVICE void load_box_alone(Tile& tile, int first_row, const CUtensorMap& map, BoxCorner corner, Barrier& full,
-                                CacheHint hint) {
+// One thread calls this. A box covers every panel of the tile, from `first_row` on. `corner` is its place in the
+// extents.
+template <class Tile, class... Coordinates>
+CUTE_DEVICE void load_box_alone(Tile& tile, int first_row, const CUtensorMap& map, Barrier& full, CacheHint hint,
+                                Coordinates... corner) {
   CUTE_UNROLL
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), uint64_t(hint),
-                                 tile.panels[panel][first_row], panel * kPanelColumns, corner.inner, corner.middle,
-                                 corner.outer);
+    cute::SM90_TMA_LOAD::copy(&map, reinterpret_cast<uint64_t*>(&full), uint64_t(hint), tile.panels[panel][first_row],
+                              panel * kPanelColumns, corner...);
   }
 }
 
 // A whole warp calls each function below.
 
-template <class Tile>
-CUTE_DEVICE void load_box(Tile& tile, int first_row, const CUtensorMap& map, BoxCorner corner, Barrier& full) {
-  if (cute::elect_one_sync()) load_box_alone(tile, first_row, map, corner, full, CacheHint::EVICT_NORMAL);
+template <class Tile, class... Coordinates>
+CUTE_DEVICE void load_tile(Tile& tile, const CUtensorMap& map, Barrier& full, Coordinates... corner) {
+  if (cute::elect_one_sync()) load_box_alone(tile, 0, map, full, CacheHint::EVICT_NORMAL, corner...);
   __syncwarp();
 }
 
@@ -72,14 +71,13 @@ CUTE_DEVICE void fence_own_writes() {
 }
 
 // Stores rows that this warp has written.
-template <class Tile>
-CUTE_DEVICE void store_box(const Tile& tile, int first_row, const CUtensorMap& map, BoxCorner corner) {
+template <class Tile, class... Coordinates>
+CUTE_DEVICE void store_box(const Tile& tile, int first_row, const CUtensorMap& map, Coordinates... corner) {
   fence_own_writes();
   if (cute::elect_one_sync()) {
     CUTE_UNROLL
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      cute::SM90_TMA_STORE_4D::copy(&map, tile.panels[panel][first_row], panel * kPanelColumns, corner.inner,
-                                    corner.middle, corner.outer);
+      cute::SM90_TMA_STORE::copy(&map, tile.panels[panel][first_row], panel * kPanelColumns, corner...);
     }
     cute::tma_store_arrive();
   }
