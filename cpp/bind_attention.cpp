@@ -67,8 +67,8 @@ void bind_plan_params(py::module_& module) {
   FIELD(max_requests), FIELD(max_tokens), FIELD(max_columns), FIELD(h_k), FIELD(h_h_k_ratio);
   FIELD(is_paged), FIELD(d_rounded), FIELD(dv_rounded), FIELD(page_size), FIELD(box_rows), FIELD(tile_rows),
       FIELD(tile_keys);
-  FIELD(window_size_left), FIELD(window_size_right), FIELD(is_causal), FIELD(fixed_parts), FIELD(num_sm), FIELD(rates),
-      FIELD(workspace);
+  FIELD(window_size_left), FIELD(window_size_right), FIELD(is_causal), FIELD(fixed_parts), FIELD(head_lanes),
+      FIELD(num_sm), FIELD(rates), FIELD(workspace);
 #undef FIELD
 
   auto batch = bind_struct<Batch>(module, "Batch");
@@ -179,6 +179,7 @@ void bind_attention(py::module_& module) {
   bind_atoms(module);
   module.attr("WIDE_ATOM_COST") = plan::kWideAtomCost;
   module.attr("WIDE_PART_COST") = plan::kWidePartCost;
+  module.attr("WIDE_MERGE_COST") = plan::kWideMergeCost;
   module.attr("NARROW_ROWS") = kNarrowRows;
   module.attr("MAX_MATH_WARPS") = plan::kMaxMathWarps;
   module.def("forward", &forward).def("backward", &backward);

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from atomattn.params import backward
+
 pytest.register_assert_rewrite("accuracy", "batches", "problems")
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
@@ -33,6 +35,12 @@ def device(request):
 @pytest.fixture(params=[torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 def dtype(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def fuse_early(monkeypatch):
+    """Lets problems that the float64 oracle can afford reach the fused backward pass at head size 128 too."""
+    monkeypatch.setitem(backward._FUSED_MIN_KEYS, 128, backward._FUSED_MIN_KEYS[64])
 
 
 @pytest.fixture(autouse=True)

@@ -6,14 +6,16 @@ import pytest
 import torch
 
 from atomattn import _C, params
-from atomattn.params import PlanSpec
+from atomattn.params import Band, PlanSpec
 
 CPU = torch.device("cpu")
 SPEC = PlanSpec("table", 3, 50, 9, 12, 4, 136, 72, 48, False, 100, 7)
 
 
 def fields_of(struct):
-    return {name: getattr(struct, name) for name, member in vars(type(struct)).items() if isinstance(member, property)}
+    return {
+        name: getattr(struct, name) for name in dir(struct) if isinstance(getattr(type(struct), name, None), property)
+    }
 
 
 def described(name, tensor, batch_stride, row_stride, head_stride):
@@ -23,12 +25,13 @@ def described(name, tensor, batch_stride, row_stride, head_stride):
 
 def test_plan_params():
     fields = fields_of(params.plan_params(SPEC, CPU))
-    assert fields_of(fields.pop("rates")) == {"sm_flops_per_us": 5.2e6, "sm_bytes_per_us": 75e3, "bytes_per_us": 4e5}
+    assert fields_of(fields.pop("rates")) == {"sm_flops_per_us": 5.2e6, "sm_bytes_per_us": 65e3, "bytes_per_us": 4e5}
     assert fields == {
         **{"max_requests": 3, "max_tokens": 50, "max_columns": 9, "h_k": 4, "h_h_k_ratio": 3},
         **{"d_rounded": 192, "dv_rounded": 128, "tile_rows": 128, "tile_keys": 128},
         **{"is_paged": True, "page_size": 48, "box_rows": 16},
         **{"is_causal": False, "window_size_left": 100, "window_size_right": 7, "num_sm": 16, "workspace": 0},
+        **{"fixed_parts": 0, "head_lanes": 4},
     }
 
 
@@ -76,7 +79,7 @@ def test_batches():
 
     def flat(batch):
         fields = fields_of(batch).items()
-        values = {name: tuple(fields_of(x).values()) if isinstance(x, _C.IntVector) else x for name, x in fields}
+        values = {name: (x.ptr, x.stride, x.is_int64) if isinstance(x, _C.IntVector) else x for name, x in fields}
         return {name: value for name, value in values.items() if value not in (0, (0, 0, False))}
 
     assert flat(params.paged_batch(offsets, lens, table)) == {
@@ -88,3 +91,80 @@ def test_batches():
         **dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], (lens.data_ptr(), 1, False)),
     }
     assert flat(params.deepspeed_batch(atoms)) == {"num_requests": 5, "deepspeed_atoms": atoms.data_ptr()}
+
+
+def dense_tensors(batch, heads, lengths, sizes):
+    """q, k, v and out as [B, H, S, D] views of [B, S, H, D]."""
+    shapes = [(0, 0), (1, 0), (1, 1), (0, 1)]
+    return [
+        torch.empty(batch, lengths[side], heads[side], sizes[size], dtype=torch.float16).transpose(1, 2)
+        for side, size in shapes
+    ]
+
+
+def walk_of(walk):
+    return {name: getattr(walk, name) for name in fields_of(_C.Walk()) if getattr(walk, name)}
+
+
+def test_dense_params_draw_uneven_atoms():
+    q, k, v, out = dense_tensors(3, (8, 4), (500, 700), (128, 64))
+    built, size = params.dense_params(q, k, v, out, Band(causal=True, left=600))
+    assert (built.q_batch_stride, built.q_row_stride, built.q_head_stride) == (500 * 8 * 128, 8 * 128, 128)
+    assert (size, built.num_counters, built.arrivals) == (256, 1, built.workspace)
+    assert walk_of(built) == {
+        **{"b": 3, "total_q": 500, "h_k": 4, "h_h_k_ratio": 2, "page_size": 700, "box_rows": 128},
+        **{"tile_rows": 128, "tile_keys": 128, "window_size_left": 600, "window_size_right": -1, "is_causal": True},
+        **{"num_sm": 16, "num_atoms": 3 * 4 * 8, "causal_offset": 200, "num_splits": 1, "partial_stride": 128},
+        **{"last_heads": 3, "draws": built.workspace},
+    }
+
+
+def test_dense_params_split_a_long_decode():
+    built, size = params.dense_params(*dense_tensors(1, (4, 2), (1, 30_000), (64, 64)), Band())
+    rows = built.num_atoms * built.partial_stride
+    assert built.num_atoms == 2 * built.num_splits > 2
+    assert (built.num_counters, built.draws) == (rows, 0)
+    assert built.arrivals + 4 * rows <= built.partial_stats <= built.oaccum_ptr - 8 * rows
+    assert built.oaccum_ptr + 4 * 64 * rows <= built.workspace + size
+
+
+def test_backward_params():
+    q, k, v, out = dense_tensors(3, (8, 4), (500, 700), (136, 72))
+    grad_out = torch.empty(out.shape, dtype=out.dtype)
+    built, size, *plans = params.backward_params(grad_out, q, k, v, out, Band(True, 300, 9, 40), scale=0.5)
+    fields = fields_of(built)
+    for name, tensor in {"q": q, "k": k, "v": v, "o": out, "grad_o": grad_out}.items():
+        batch, head, row, _ = tensor.stride()
+        assert fields_of(fields.pop(name)) == {
+            "ptr": tensor.data_ptr(),
+            "batch_stride": batch,
+            "row_stride": row,
+            "head_stride": head,
+        }
+    assert not any(any(fields_of(fields.pop(f"grad_{name}")).values()) for name in "qkv")
+
+    shared = {"b": 3, "h_h_k_ratio": 1, "tile_rows": 128, "tile_keys": 64, "num_sm": 16, "num_splits": 1, "draws": 256}
+    assert walk_of(fields.pop("over_queries")) == shared | {
+        **{"total_q": 500, "page_size": 700, "h_k": 8, "num_atoms": 3 * 8 * 4, "last_heads": 6},
+        **{"is_causal": True, "window_size_left": 300, "window_size_right": 9, "causal_offset": 40},
+    }
+    assert walk_of(fields.pop("over_keys")) == shared | {
+        **{"total_q": 700, "page_size": 500, "h_k": 4, "num_atoms": 3 * 4 * 6, "last_heads": 4},
+        **{"window_size_right": 300, "causal_offset": -40},
+    }
+    stats_bytes = math.ceil(4 * 3 * 8 * 500 / 256) * 256
+    assert (size, plans) == (256 + 2 * stats_bytes, [None, None])
+    assert fields == {
+        **{"b": 3, "seqlen_q": 500, "seqlen_k": 700, "h": 8, "h_k": 4, "is_bf16": False},
+        **{"d": 136, "d_rounded": 192, "dv": 72, "dv_rounded": 128},
+        **{"scale_softmax": 0.5, "scale_softmax_log2": pytest.approx(0.5 / math.log(2))},
+        **{"workspace": 256, "counters": 256, "softmax_lse_log2_ptr": 512, "dsoftmax_sum": 512 + stats_bytes},
+        **{"softmax_lse_ptr": 0, "grad_lse_ptr": 0, "dq_accum_ptr": 0},
+    }
+
+
+@pytest.mark.parametrize("size", range(16, 257, 8))
+def test_backward_workspace_leaves_room_for_the_results(size):
+    """The output and the three gradients take four times the size of q, and the LSE a little more."""
+    q = torch.empty(1, 1, 131_072, size, dtype=torch.bfloat16, device="meta")
+    assert params.backward_params(q, q, q, q, q, Band(causal=True)).workspace_bytes + 4 * 131_072 < 2.5 * q.nbytes

@@ -61,7 +61,9 @@ class Planned:
         self.atoms = [atom for chain in self.chains for atom in chain]
 
     def between(self, first, end):
-        return self.memory[getattr(self.layout, first) - self.layout.schedule : getattr(self.layout, end) - self.layout.schedule]
+        return self.memory[
+            getattr(self.layout, first) - self.layout.schedule : getattr(self.layout, end) - self.layout.schedule
+        ]
 
 
 def offsets_of(q_lens):
@@ -142,10 +144,11 @@ def test_uneven_decodes_are_shared_evenly():
     assert max(shares) < 1.05 * sum(shares) / 132
 
 
-def test_a_few_rows_over_many_keys_use_most_sms():
+def test_a_few_rows_over_many_keys_are_split_for_one_wave():
     atoms = llama_plan([64], [60_000], heads_kv=1).atoms
     assert not any(atom.is_narrow for atom in atoms)
-    assert 60 <= len(atoms) <= 132
+    assert len(atoms) <= 132
+    assert max(keys_in([atom]) for atom in atoms) <= 60_000 / 20
 
 
 def test_a_mixed_batch_starts_both_kinds_at_once():
@@ -162,8 +165,16 @@ def test_the_sms_finish_a_prefill_together():
     assert max(ends) <= 1.02 * sum(ends) / 132
 
 
+def test_a_small_call_needs_a_small_workspace():
+    plan = params.plan_params(PlanSpec("packed", 1, 64, 0, 1, 1, 128, 128, 64), torch.device("cpu"))
+    plan.num_sm = 132
+    assert _C.Workspace(plan).bytes < 200_000
+
+
 def test_the_workspace_grows_linearly():
     def size(scale):
-        return planning.workspace_bytes(PlanSpec("table", 256 * scale, 8192 * scale, 512, 32, 8, 128, 128, 16), torch.device("cpu"))
+        return planning.workspace_bytes(
+            PlanSpec("table", 256 * scale, 8192 * scale, 512, 32, 8, 128, 128, 16), torch.device("cpu")
+        )
 
     assert size(100) - size(10) <= 10.01 * (size(10) - size(1))

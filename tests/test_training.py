@@ -25,9 +25,10 @@ def with_each(problem, view, names=TENSORS):
 
 
 @over(KINDS)
-def test_only_long_keys_take_the_fused_backward_pass(lengths):
+@pytest.mark.parametrize("size", [64, 128])
+def test_only_long_keys_take_the_fused_backward_pass(lengths, size):
     """The other tests rely on this to reach both paths."""
-    problem = make_problem(lengths, "cpu")
+    problem = make_problem(lengths, "cpu", sizes=(size, size))
     tensors, band = (problem.grad_out, *problem.inputs, problem.grad_out), params.Band(causal=True)
     sequences = len(lengths) if problem.offsets else None
     for deterministic in (False, True):
@@ -65,6 +66,28 @@ class TestScores:
         results = problem.run()
         assert_same_bits(results.out, problem.v.expand_as(results.out))
         assert all(x.isfinite().all() for x in results)
+
+    @pytest.mark.parametrize("sizes", KERNEL_SIZES, ids=str)
+    @pytest.mark.parametrize("left", [5, 40, 100])
+    def test_a_jump_beside_rows_that_have_seen_no_key_yet(self, device, sizes, left):
+        """Under a window, neighbouring rows meet their first keys in different tiles."""
+        options = {"dtype": torch.float16, "heads": (1, 1), "sizes": sizes, "causal": True, "window": (left, 0)}
+        problem = make_problem((400, 400), device, batch=132 if device.type == "cuda" else 1, **options)
+        problem.q[..., 0], problem.k[..., 0] = sizes[0] ** 0.5, 0
+        for start in range(len(problem.k)):
+            problem.k[start, :, 7 * start % 400 :: 150, 0] = 14
+        out, _ = problem.attend(*problem.inputs)
+        assert_close_to_float32(out, problem.to(torch.float32).expected().out)
+
+    @pytest.mark.parametrize("neighbour", [torch.nan, 3000])
+    def test_a_jump_beside_another_sequences_extreme_rows(self, device, neighbour):
+        heads = (132, 132) if device.type == "cuda" else (1, 1)
+        problem = make_problem([(56, 600), (40, 40)], device, dtype=torch.float16, heads=heads)
+        add_score_jumps(problem.q, problem.k, 14)
+        expected, _ = problem.attend(*problem.inputs)
+        assert expected.isfinite().all()
+        problem.q[56:] = neighbour
+        assert_same_bits(problem.attend(*problem.inputs)[0][:56], expected[:56])
 
     @pytest.mark.parametrize("jump", JUMPS)
     @pytest.mark.parametrize("lengths", [(3, 600), (70, 900)], ids=["narrow", "wide"])

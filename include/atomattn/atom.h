@@ -6,7 +6,7 @@
 namespace atomattn {
 
 // A row is one token with one query head of a GQA group: row = token * group + head.
-// Up to this many rows make an atom narrow (bound by memory). More make it wide (bound by the tensor cores).
+// Up to this many rows make a request's atoms narrow (bound by memory). More make them wide (bound by tensor cores).
 inline constexpr int kNarrowRows = 32;
 inline constexpr int kNoAtom = -1;
 
@@ -35,7 +35,7 @@ struct alignas(16) Atom {
 
   int32_t next;  // the atom that the same CTA runs after this one; with kNoAtom it draws from a queue
 
-  ATOMATTN_HD bool is_narrow() const { return num_rows <= kNarrowRows; }
+  ATOMATTN_HD bool is_narrow() const { return first_row == 0 && num_rows <= kNarrowRows; }
 };
 static_assert(sizeof(Atom) == 64);
 

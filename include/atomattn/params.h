@@ -121,6 +121,7 @@ struct PlanParams {
   bool is_causal;
   // If positive, every request is cut as a wide one, into this many parts that the kernel does not merge.
   int32_t fixed_parts;
+  int32_t head_lanes;  // neighbouring KV heads whose narrow atoms run side by side; it divides h_k
   int32_t num_sm;
   Rates rates;
   void* workspace;  // plan/workspace.h lays it out

@@ -27,6 +27,7 @@ def _append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tenso
     _C.append_kv(
         params, k.data_ptr(), v.data_ptr(), k_cache.data_ptr(), v_cache.data_ptr(), slots.data_ptr(), device, stream
     )
+    torch.autograd.graph.increment_version((k_cache, v_cache))
 
 
 @layouts.ByLayout

@@ -102,3 +102,4 @@ def _attend(out: Tensor, q: Tensor, k: Tensor, v: Tensor, atoms: Tensor, scale: 
     workspace = planning.new_workspace(spec, q.device)
     planning.fill(spec, workspace, deepspeed_batch(atoms))
     launch(q, k, v, out, None, workspace, scale)
+    torch.autograd.graph.increment_version(out)

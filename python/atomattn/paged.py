@@ -132,6 +132,8 @@ def paged_attention(
 
     if out is None:
         out = q.new_empty(q.shape[0], spec.heads_q, spec.head_dim_v)
+    elif launch is not None:
+        torch.autograd.graph.increment_version(out)
     lse = layouts.empty_lse(q) if return_lse else None
     if launch is None:
         torch.ops.atomattn.paged_attention(q, k_cache, v_cache, out, lse, plan.workspace, plan._spec_fields, scale)

@@ -14,7 +14,9 @@ _MAX_ATOMS = 2**27
 def check_limits(spec: PlanSpec) -> None:
     checks.whole("the number of KV heads", spec.heads_kv, 1, checks.MAX_HEADS)
     checks.whole("max_tokens times the number of query heads", spec.max_tokens * spec.heads_q, 0)
-    checks.whole("the number of requests times the number of KV heads", spec.max_requests * spec.heads_kv, 0, _MAX_ATOMS)
+    checks.whole(
+        "the number of requests times the number of KV heads", spec.max_requests * spec.heads_kv, 0, _MAX_ATOMS
+    )
 
 
 @functools.lru_cache(maxsize=2048)

@@ -22,6 +22,7 @@ class _PackedKeywords(TypedDict, total=False):
 
 class _DenseKeywords(_PackedKeywords, total=False):
     causal_offset: int | None
+    mask: None
 
 
 @overload
@@ -44,6 +45,7 @@ def attention(
     causal: bool = False,
     causal_offset: int | None = None,
     window: Sequence[int] | None = None,
+    mask: None = None,
     scale: float | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
@@ -55,6 +57,8 @@ def attention(
     p = i + `causal_offset`, which defaults to Sk - Sq. `causal` keeps the keys j <= p, and `window=(l, r)` keeps
     p - l <= j <= p + r, where -1 leaves a side open. `deterministic` makes the gradients' bits repeatable.
     """
+    if mask is not None:
+        raise ValueError("mask must be None: masks other than causal and window are not supported")
     options = check_options(causal, window, causal_offset, backend, deterministic, scale)
     return _attend(q, k, v, None, None, options, return_lse)
 

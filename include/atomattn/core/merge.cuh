@@ -31,11 +31,11 @@ struct PartialRow {
   }
 
   // Past L1, which may hold these rows from before another SM wrote them.
-  static CUTE_DEVICE PartialRow load_partial(const ForwardParams& params, int partial) {
+  static CUTE_DEVICE PartialRow load_partial(const ForwardParams& params, int partial, int first_column) {
     const float2 stats = __ldcg(reinterpret_cast<const float2*>(params.partial_stats) + partial);
     PartialRow row{{stats.x, stats.y}};
     CUTE_UNROLL
-    for (int i = 0; i < kPairs; ++i) row.pairs[i] = __ldcg(pair_at(params, partial, column(i)));
+    for (int i = 0; i < kPairs; ++i) row.pairs[i] = __ldcg(pair_at(params, partial, first_column) + 32 * i);
     return row;
   }
 
@@ -105,14 +105,21 @@ CUTE_DEVICE void merge_parts(const ForwardArgs& args, const Atom& atom, int firs
   Row merged[kRows];
   CUTE_UNROLL
   for (Row& row : merged) row = Row::empty();
+  const int first_partial = atom.first_partial, num_rows = atom.num_rows, num_parts = atom.num_parts,
+            column = Row::column(0);
   CUTE_NO_UNROLL
-  for (int first_part = 0; first_part < atom.num_parts; first_part += kParts) {
+  for (int first_part = 0; first_part < num_parts; first_part += kParts) {
+    // Past the last row or part, that one is read again and given no weight. A branch would hold up the loads.
     Row parts[kRows][kParts];
     CUTE_UNROLL
     for (int i = 0; i < kRows * kParts; ++i) {
-      const int row = first_row + i / kParts, part = first_part + i % kParts;
-      const bool exists = row < atom.num_rows && part < atom.num_parts;
-      parts[i / kParts][i % kParts] = exists ? Row::load_partial(args, partial_of(atom, part, row)) : Row::empty();
+      const int row = min(first_row + i / kParts, num_rows - 1), part = first_part + i % kParts;
+      parts[i / kParts][i % kParts] =
+          Row::load_partial(args, first_partial + min(part, num_parts - 1) * num_rows + row, column);
+    }
+    CUTE_UNROLL
+    for (int i = 0; i < kRows * kParts; ++i) {
+      if (first_part + i % kParts >= num_parts) parts[i / kParts][i % kParts].stats.base = -INFINITY;
     }
     CUTE_UNROLL
     for (int r = 0; r < kRows; ++r) merged[r].absorb(parts[r]);

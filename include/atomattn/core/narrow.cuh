@@ -59,6 +59,7 @@ class NarrowWarp {
   Registers<float, 4, kDv / 16, 1> out_;  // transposed, like the scores
   Scores<RowsAsN> scores_;
   Softmax<RowsAsN, Element> softmax_;
+  bool has_started_ = false;
 
  public:
   using Products = Registers<float, 4, 1, 1>;
@@ -95,6 +96,8 @@ class NarrowWarp {
   // P^T = softmax(S^T), for the slice that starts at `first_key`.
   CUTE_DEVICE Weights weigh(const ForwardArgs& args, Products scores, int first_key) {
     scores_.apply(args.rule, scores, first_key);
+    if (!has_started_) softmax_.start(scores, args.rule.softmax_scale);
+    has_started_ = true;
     Weights weights;
     softmax_.weigh(scores, args.rule.softmax_scale, weights, out_);
 

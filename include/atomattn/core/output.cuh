@@ -55,7 +55,7 @@ CUTE_DEVICE void store_rows(const ForwardArgs& args, const Atom& atom, int first
   }
 }
 
-template <class Element, int kDv, class Out>
+template <class Element, int kDv, int kRegisters, class Out>
 CUTE_DEVICE void store_part_and_merge_if_last(const ForwardArgs& args, const Atom& atom, int first_row, const Out& out,
                                               const RowStats (&stats)[2]) {
   CUTE_UNROLL
@@ -68,10 +68,11 @@ CUTE_DEVICE void store_part_and_merge_if_last(const ForwardArgs& args, const Ato
     for (int i = 0; i < size<1>(out); i += 2) target[2 * i] = {out(r, i), out(r, i + 1)};
   }
   if (!arrive_last(args, atom, first_row / 16)) return;
-  constexpr int kRowsAtOnce = 4;
+  // A merge is bound by latency, so it loads as much at once as the registers hold.
+  constexpr int kRowsAtOnce = 4, kPartsAtOnce = (kRegisters - 56) * 4 / int(kRowsAtOnce * sizeof(PartialRow<kDv>)) - 1;
   CUTE_NO_UNROLL
-  for (int row = first_row; row < first_row + 16; row += kRowsAtOnce) {
-    merge_parts<Element, kDv, kRowsAtOnce, 2>(args, atom, row);
+  for (int row = first_row; row < min(first_row + 16, int(atom.num_rows)); row += kRowsAtOnce) {
+    merge_parts<Element, kDv, kRowsAtOnce, kPartsAtOnce>(args, atom, row);
   }
 }
 

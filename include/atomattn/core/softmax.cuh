@@ -37,7 +37,7 @@ class Softmax {
   static constexpr float kHuge = 1 << 11;
 
  public:
-  // Optional: takes the first bases ahead of the first `weigh`. `scale` is positive.
+  // Takes the bases from the first tile, which spares its `weigh` a second try. `scale` is positive.
   template <class Fragment>
   CUTE_DEVICE void start(Fragment& scores, float scale) {
     CUTE_UNROLL
@@ -48,12 +48,9 @@ class Softmax {
   // Sets the weights of a tile of scores. `out` holds the results so far, and follows any move of the bases.
   template <class Fragment, class Weights, class Accumulator>
   CUTE_DEVICE void weigh(Fragment& scores, float scale, Weights& weights, Accumulator& out) {
-    float sums[2] = {0, 0};
-    bool fits = false;
-    if (!needs_care_) {
-      exponentiate(scores, {scale, scale}, weights, sums);
-      fits = !__any_sync(kAllLanes, fmaxf(sums[0], sums[1]) > kMostWeight);
-    }
+    float sums[2];
+    exponentiate(scores, {scale, scale}, weights, sums);
+    const bool fits = !__any_sync(kAllLanes, needs_care_ || fmaxf(sums[0], sums[1]) > kMostWeight);
     if (__builtin_expect(!fits, false)) {
       float scales[2];
       CUTE_UNROLL

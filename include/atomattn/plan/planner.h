@@ -57,6 +57,8 @@ ATOMATTN_HD void make_plan(Team& team, const PlanParams& params, const Workspace
   const Work work = workspace.work_before[num_requests];
   const Strategy strategy = choose_strategy(params, workspace, work);
 
+  const int narrow_ctas = strategy.round_segments * params.head_lanes;
+
   int num_wide = 0;
   if (work.wide_units > 0) {
     // Split less until the partial results fit. Unsplit atoms always do.
@@ -69,7 +71,7 @@ ATOMATTN_HD void make_plan(Team& team, const PlanParams& params, const Workspace
     num_wide = num_pieces * params.h_k;
 
     // A counting sort by rank.
-    const WideAtoms wide{params, workspace, num_requests, greater(1, params.num_sm - strategy.narrow_ctas)};
+    const WideAtoms wide{params, workspace, num_requests, greater(1, params.num_sm - narrow_ctas)};
     team.for_each(kRanks, [&](int rank) { team.ranks[rank] = 0; });
     // One copy of the code, so that both passes round a rank alike.
     ATOMATTN_NO_UNROLL
@@ -78,7 +80,7 @@ ATOMATTN_HD void make_plan(Team& team, const PlanParams& params, const Workspace
       team.for_each(num_pieces, [&](int piece) {
         wide.for_each_head(piece, [&](const Atom& atom, int rank) {
           const int place = team.increment(team.ranks[rank]);
-          if (writes) emit(strategy.narrow_ctas + place, atom);
+          if (writes) emit(narrow_ctas + place, atom);
         });
       });
     }
@@ -88,15 +90,13 @@ ATOMATTN_HD void make_plan(Team& team, const PlanParams& params, const Workspace
   const int num_segments = line.num_segments();
   if (num_segments > 0) {
     team.for_each(num_segments + 1, [&](int segment) { workspace.cuts[segment] = line.cut(segment); });
-    team.for_each(num_segments + line.num_units(), [&](int index) {
-      index < num_segments ? line.emit_segment_head(index, emit) : line.emit_unit_start(index - num_segments, emit);
-    });
+    team.for_each(num_segments + line.num_units(), [&](int index) { line.emit_atoms(index, emit); });
   }
 
   team.for_each(1, [&](int) {
-    const int wide_end = strategy.narrow_ctas + num_wide, num_ctas = lesser(wide_end, params.num_sm);
+    const int wide_end = narrow_ctas + num_wide, num_ctas = lesser(wide_end, params.num_sm);
     *workspace.schedule = {
-        num_ctas, strategy.narrow_ctas, {wide_end, num_wide + num_segments, 0}, {num_ctas, wide_end, 0}};
+        num_ctas, narrow_ctas, {wide_end, num_wide + num_segments * params.head_lanes, 0}, {num_ctas, wide_end, 0}};
   });
 }
 

@@ -42,9 +42,10 @@ struct RowTiles {
     Atom atom{request, tile * tile_rows, int16_t(rows(tile)), int16_t(kv_head), all.begin, all.end, part, num_parts,
               0,       kNoAtom};
     if (num_parts > 1) {
-      const int origin = all.begin - all.begin % key_alignment, total = key_tiles(all);
+      const int origin = all.begin - all.begin % key_alignment;
+      const int whole = key_tiles(all) / num_parts, rest = key_tiles(all) % num_parts;
       const auto start_of = [&](int p) {
-        return clamp(origin + total * p / num_parts * tile_keys, all.begin, all.end);
+        return clamp(origin + (whole * p + rest * p / num_parts) * tile_keys, all.begin, all.end);
       };
       atom.key_begin = start_of(part);
       atom.key_end = start_of(part + 1);

@@ -7,8 +7,9 @@
 
 namespace atomattn::plan {
 
-inline constexpr float kWideAtomCost = 0.5f;  // key tiles, to start and finish an atom
-inline constexpr float kWidePartCost = 2.5f;  // key tiles more, to write and merge a partial result
+inline constexpr float kWideAtomCost = 0.5f;    // key tiles, to start and finish an atom
+inline constexpr float kWidePartCost = 2.5f;    // key tiles more, to write a partial result
+inline constexpr float kWideMergeCost = 0.35f;  // key tiles, to merge one more part
 inline constexpr int kMaxWideParts = 32;
 
 // Narrow work is measured in bytes that an SM could read in the same time.
@@ -27,9 +28,9 @@ ATOMATTN_HD float wide_tile_us(const PlanParams& params) {
 }
 
 struct Strategy {
-  int wide_limit;   // the most key tiles in a wide atom
-  int narrow_ctas;  // CTAs that start on narrow work
-  int rounds;       // narrow segments for each of those; all but the first round wait in the queue
+  int wide_limit;      // the most key tiles in a wide atom
+  int round_segments;  // each has a CTA for every head lane, and those of the first round start the launch
+  int rounds;          // the later ones wait in the queue
 };
 
 // Below this length, a shorter segment saves less in reading than it adds in merging.
@@ -64,11 +65,12 @@ ATOMATTN_HD WideOption try_parts(const PlanParams& params, const Work& work, flo
   const int most_ctas = greater(1, params.num_sm - int(ceilf(0.75f * narrow_us / even_us)));
   const float waves = fmaxf(ceilf(pieces / most_ctas), floorf(even_us / piece_us));
   const float longest_us = (limit + overhead) * tile_us;
-  return {limit, int(ceilf(pieces / waves)), fmaxf(fmaxf(even_us, longest_us), waves * piece_us)};
+  const float last_merge_us = (parts - 1) * kWideMergeCost * tile_us;
+  return {limit, int(ceilf(pieces / waves)), fmaxf(fmaxf(even_us, longest_us), waves * piece_us) + last_merge_us};
 }
 
 ATOMATTN_HD Strategy choose_strategy(const PlanParams& params, const Workspace& workspace, const Work& work) {
-  const float narrow_bytes = float(work.narrow_length) * bytes_per_key(params);
+  const float narrow_bytes = float(work.narrow_length) * params.head_lanes * bytes_per_key(params);
   const float narrow_us = narrow_bytes / params.rates.sm_bytes_per_us;
   const float memory_us = narrow_bytes / params.rates.bytes_per_us;
 
@@ -84,18 +86,20 @@ ATOMATTN_HD Strategy choose_strategy(const PlanParams& params, const Workspace& 
   if (work.narrow_requests == 0) return {best.limit, 0, 0};
 
   const float segments = float(work.narrow_length) / shortest_segment(params, work);
-  const int ctas = int(clamp<float>(segments, 1, greater(1, params.num_sm - best.ctas)));
+  const int capacity = workspace.max_segments / params.head_lanes;
+  const int most = clamp((params.num_sm - best.ctas) / params.head_lanes, 1, capacity);
+  const int count = int(clamp<float>(segments, 1, most));
   if (work.wide_units > 0) {
-    int rounds = kMaxRounds;
-    while (rounds > 1 && (1.f - before_round(rounds - 1, rounds)) * segments < 4.f * ctas) --rounds;
-    return {best.limit, ctas, rounds};
+    int rounds = lesser(kMaxRounds, capacity / count);
+    while (rounds > 1 && (1.f - before_round(rounds - 1, rounds)) * segments < 4.f * count) --rounds;
+    return {best.limit, count, rounds};
   }
 
   // Alone, narrow work balances itself: SMs that finish early leave their bandwidth to the rest. A few equal units each
   // get a whole number of CTAs, so that none runs two atoms.
-  const int units = work.narrow_requests * params.h_k;
+  const int units = work.narrow_requests * (params.h_k / params.head_lanes);
   const bool are_equal = work.narrow_length == int64_t(units) * (work.longest_narrow + narrow_atom_cost(params));
-  return {best.limit, are_equal && units < ctas ? ctas / units * units : ctas, 1};
+  return {best.limit, are_equal && units < count ? count / units * units : count, 1};
 }
 
 }  // namespace atomattn::plan

@@ -65,12 +65,20 @@ struct Workspace {
 
   explicit Workspace(const PlanParams& params) : base_(reinterpret_cast<uintptr_t>(params.workspace)) {
     const int64_t rows = int64_t(params.max_tokens) * params.h_h_k_ratio;
-    max_segments = kMaxRounds * params.num_sm;
+    // Small capacities need little scratch memory. DeepSpeed's atoms state none for their keys.
+    const int64_t keys = !params.is_paged     ? params.page_size
+                         : params.max_columns ? int64_t(params.max_columns) * params.page_size
+                                              : kMaxLength;
+    const int64_t key_tiles = lesser<int64_t>(keys, kMaxLength) / params.tile_keys + 1;
+    max_segments =
+        params.head_lanes * int(clamp<int64_t>(2 * key_tiles * lesser(params.max_requests * params.h_k, params.num_sm),
+                                               1, kMaxRounds * params.num_sm / params.head_lanes));
     const bool merges = params.fixed_parts == 0, has_wide = rows > kNarrowRows || !merges;
     // Twice the rows: one bad offset can make requests overlap, and must not crowd out the others.
     max_wide_units = has_wide ? int(params.h_k * (2 * rows / params.tile_rows + params.max_requests)) : 0;
-    max_wide_partials = has_wide && merges ? kWidePartialsPerSm * params.num_sm : 0;
-    max_atoms = max_wide_units * greater(params.fixed_parts, 1) + max_wide_partials + max_segments +
+    max_wide_partials =
+        merges ? int(lesser<int64_t>(kWidePartialsPerSm * params.num_sm, max_wide_units * (key_tiles - 1))) : 0;
+    max_atoms = params.num_sm + max_wide_units * greater(params.fixed_parts, 1) + max_wide_partials + max_segments +
                 params.max_requests * params.h_k;
     narrow_partial_stride = int(clamp<int64_t>(rows, kMaxMathWarps, kNarrowRows));
     first_wide_partial = merges * 2 * max_segments * narrow_partial_stride;

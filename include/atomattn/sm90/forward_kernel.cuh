@@ -12,8 +12,8 @@ template <class Config>
 CUTE_DEVICE void consume(const ForwardArgs& args, const ForwardMaps& maps, ForwardShared<Config>& shared, int warp) {
   Rings<Config> rings(shared);
   Turns<Config::kMathGroups>{warp / 4}.begin();
-  while (const int num_rows = uniform(rings.atoms.wait_full().num_rows)) {
-    if (num_rows <= kNarrowRows) {
+  while (has_work(rings.atoms)) {
+    if (uniform(rings.atoms.slot().is_narrow())) {
       run_narrow_atom(args, shared, rings, warp);
     } else {
       WideGroup<Config>(args, maps, shared, rings, warp).run();

@@ -34,6 +34,7 @@ class WideGroup {
 
       // With one query tile, the next atom's queries are still on their way.
       if constexpr (Config::kQueryStages == 1) break;
+      if (is_split()) break;  // a merge needs all the registers
       auto next = rings_.atoms;
       next.advance();
       if (uniform(next.wait_full().is_narrow())) break;  // so is the atom that says stop
@@ -41,7 +42,7 @@ class WideGroup {
     }
     start_values();
     finish_values();
-    finish_atom(softmax_);
+    is_split() ? finish_part() : finish_atom(softmax_);
   }
 
  private:
@@ -91,15 +92,20 @@ class WideGroup {
     remaining_tiles_ = num_key_tiles<Config::kKeys>(args_, atom);
   }
 
+  CUTE_DEVICE bool is_split() const { return uniform(rings_.atoms.slot().num_parts) > 1; }
+
   CUTE_DEVICE void finish_atom(const RowSoftmax& softmax) {
     const Atom& atom = rings_.atoms.slot();
     const RowStats stats[2] = {softmax.total(0), softmax.total(1)};
-    if (uniform(atom.num_parts) > 1) {
-      store_part_and_merge_if_last<Element, Config::kDv>(args_, atom, 16 * warp_, RowsAsM::view(out_), stats);
-    } else {
-      if (!store_by_tma(atom, stats)) store_rows<Element>(args_, atom, 16 * warp_, RowsAsM::view(out_), stats);
-      store_lse(args_, atom, 16 * warp_, stats);
-    }
+    if (!store_by_tma(atom, stats)) store_rows<Element>(args_, atom, 16 * warp_, RowsAsM::view(out_), stats);
+    store_lse(args_, atom, 16 * warp_, stats);
+    rings_.atoms.release();
+  }
+
+  CUTE_DEVICE void finish_part() {
+    const RowStats stats[2] = {softmax_.total(0), softmax_.total(1)};
+    store_part_and_merge_if_last<Element, Config::kDv, Config::kMathRegisters>(args_, rings_.atoms.slot(), 16 * warp_,
+                                                                               RowsAsM::view(out_), stats);
     rings_.atoms.release();
   }
 

@@ -47,7 +47,8 @@ struct Barrier : cutlass::arch::ClusterTransactionBarrier {
         : "memory");
   }
 
-  // Holds the barrier until this thread's cp.async copies have landed. It adds no arrival.
+  // Holds the barrier until this thread's cp.async copies have landed. It adds no arrival. As in CUTLASS's own
+  // cp.async mainloop, wgmma then reads them without a proxy fence, which would wait for every store in flight.
   CUTE_DEVICE void track_async_copies() const {
     cutlass::arch::cpasync_barrier_arrive(reinterpret_cast<const uint64_t*>(this));
   }

@@ -2,7 +2,8 @@
 //
 // TMA clips only at the end of a dimension. So a packed tensor gets a huge dimension of rows, and a sequence takes its
 // last ones. One more dimension then moves the address forward to the sequence's end, and another moves it back by the
-// huge length, through a stride that wraps around. The base address has to stay inside the tensor: TMA may touch it.
+// huge length, through a stride that wraps around. The base address has to stay inside the tensor: with one outside
+// it, a box that lies wholly out of bounds faults.
 #pragma once
 
 #include "atomattn/params.h"

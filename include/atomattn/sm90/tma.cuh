@@ -19,8 +19,9 @@ struct Extent {
 };
 
 // The extents go from the innermost outwards. A box fills some rows of one panel of a SharedTile. What lies outside the
-// tensor reads as zeros, and is not written.
-inline CUtensorMap make_tensor_map(const void* address, int columns, std::initializer_list<Extent> extents) {
+// tensor reads as zeros, and is not written. With `reads_ahead`, L2 fetches whole blocks of 256 bytes.
+inline CUtensorMap make_tensor_map(const void* address, int columns, std::initializer_list<Extent> extents,
+                                   bool reads_ahead = true) {
   static const auto encode = [] {
     void* function;
     check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
@@ -37,7 +38,8 @@ inline CUtensorMap make_tensor_map(const void* address, int columns, std::initia
   CUtensorMap map;
   const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<void*>(address), sizes, strides,
                                  box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                                 reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_NONE,
+                                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw std::runtime_error("encoding a tensor map: driver error " + std::to_string(status));
   return map;
 }

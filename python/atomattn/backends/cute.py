@@ -1,4 +1,4 @@
-"""Launches the CuTe kernels. Each `prepare` function returns the launch for all tensors with the layouts it was given."""
+"""Launches the CuTe kernels. A `prepare` function returns the launch for any tensors laid out like its own."""
 
 from collections.abc import Callable
 
@@ -21,11 +21,15 @@ def prepare_attention(band: Band, q: Tensor, k: Tensor, v: Tensor, out: Tensor, 
         params, size = dense_params(q, k, v, out, band)
         launch = _prepare_forward(lambda q, k, v, out: dense_params(q, k, v, out, band)[0], q, k, v, out, params)
     else:
-        spec = PlanSpec("packed", sequences, len(q), 0, q.shape[1], k.shape[1], q.shape[2], v.shape[2], len(k), *band[:3])
+        spec = PlanSpec(
+            "packed", sequences, len(q), 0, q.shape[1], k.shape[1], q.shape[2], v.shape[2], len(k), *band[:3]
+        )
         planning.check_limits(spec)
         launch, size = prepare_plan(spec, q, k, v, out), planning.workspace_bytes(spec, q.device)
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, offsets: Offsets, out: Tensor, lse: Tensor | None, scale: float) -> None:
+    def attend(
+        q: Tensor, k: Tensor, v: Tensor, offsets: Offsets, out: Tensor, lse: Tensor | None, scale: float
+    ) -> None:
         workspace = q.new_empty(size, dtype=torch.uint8) if size else None
         if offsets is not None and workspace is not None:
             planning.fill(spec, workspace, packed_batch(*offsets))
@@ -35,12 +39,19 @@ def prepare_attention(band: Band, q: Tensor, k: Tensor, v: Tensor, out: Tensor, 
 
 
 def _prepare_forward(
-    build: Callable[[Tensor, Tensor, Tensor, Tensor], _C.ForwardParams], q: Tensor, k: Tensor, v: Tensor, out: Tensor, built: _C.ForwardParams | None = None
+    build: Callable[[Tensor, Tensor, Tensor, Tensor], _C.ForwardParams],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    built: _C.ForwardParams | None = None,
 ) -> RunPlan:
     params, device = built or build(q, k, v, out), q.get_device()
     in_place, is_empty = all(map(layouts.has_aligned_rows, (q, k, v, out))), not out.numel()
 
-    def launch(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None, workspace: Tensor | None, scale: float) -> None:
+    def launch(
+        q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None, workspace: Tensor | None, scale: float
+    ) -> None:
         if is_empty:
             return
         addresses = q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), 0 if lse is None else lse.data_ptr()
@@ -59,18 +70,25 @@ def _prepare_forward(
 
 def prepare_backward(band: Band, deterministic: bool, sequences: int | None, *tensors: Tensor) -> Differentiate:
     """The tensors are grad_out, q, k, v and out, and none is empty."""
-    params, size, *plans = backward_params(*tensors, band, sequences=sequences, deterministic=deterministic)
-    in_place, device = all(map(layouts.has_aligned_rows, tensors)), tensors[1].get_device()
+    grad_out, q, k, v, out = tensors
+    params, size, *plans = backward_params(
+        grad_out, q, k, v, out, band, sequences=sequences, deterministic=deterministic
+    )
+    in_place, device = all(map(layouts.has_aligned_rows, tensors)), q.get_device()
     splits = max(1, params.over_queries.num_splits), params.over_keys.num_splits, params.over_keys.num_splits
-    allocators = [layouts.Allocator(x, heads_times=parts) for x, parts in zip(tensors[1:4], splits, strict=True)]
+    allocators = [layouts.Allocator(x, heads_times=parts) for x, parts in zip((q, k, v), splits, strict=True)]
     params.grad_q, params.grad_k, params.grad_v = (head_tensor(allocator.meta) for allocator in allocators)
 
-    def differentiate(tensors: tuple[Tensor, ...], lse: Tensor, grad_lse: Tensor | None, offsets: Offsets, scale: float) -> Gradients:
+    def differentiate(
+        tensors: tuple[Tensor, ...], lse: Tensor, grad_lse: Tensor | None, offsets: Offsets, scale: float
+    ) -> Gradients:
         addresses = [x.data_ptr() for x in tensors]
         inputs = tensors[1:4]
         if not in_place or any(address % 16 for address in addresses):
             tensors = tuple(map(layouts.aligned, tensors))
-            dq, dk, dv = prepare_backward(band, deterministic, sequences, *tensors)(tensors, lse, grad_lse, offsets, scale)
+            dq, dk, dv = prepare_backward(band, deterministic, sequences, *tensors)(
+                tensors, lse, grad_lse, offsets, scale
+            )
             return _laid_out_like(inputs[0], dq), _laid_out_like(inputs[1], dk), _laid_out_like(inputs[2], dv)
 
         gradients, workspace = [allocate() for allocate in allocators], lse.new_empty(size, dtype=torch.uint8)
@@ -82,9 +100,15 @@ def prepare_backward(band: Band, deterministic: bool, sequences: int | None, *te
                     placed.workspace += workspace.data_ptr() - STAND_IN_ADDRESS
                     _C.plan_on_device(placed, packed_batch(*sides), device, stream)
         lse, grad_lse = lse.contiguous(), None if grad_lse is None else grad_lse.contiguous()
-        addresses += [*(x.data_ptr() for x in gradients), lse.data_ptr(), 0 if grad_lse is None else grad_lse.data_ptr()]
+        addresses += [
+            *(x.data_ptr() for x in gradients),
+            lse.data_ptr(),
+            0 if grad_lse is None else grad_lse.data_ptr(),
+        ]
         _C.backward(params, addresses, workspace.data_ptr(), scale, device, stream)
-        dq, dk, dv = (x if parts == 1 else _sum_parts(model, x) for model, x, parts in zip(inputs, gradients, splits, strict=True))
+        dq, dk, dv = (
+            x if parts == 1 else _sum_parts(model, x) for model, x, parts in zip(inputs, gradients, splits, strict=True)
+        )
         return dq, dk, dv
 
     return differentiate
@@ -96,4 +120,4 @@ def _laid_out_like(model: Tensor, gradient: Tensor) -> Tensor:
 
 
 def _sum_parts(model: Tensor, parts: Tensor) -> Tensor:
-    return torch.sum(parts.unflatten(1, (model.shape[1], -1)), 2, out=layouts.empty_following(model))
+    return torch.sum(torch.unflatten(parts, 1, (model.shape[1], -1)), 2, out=layouts.empty_following(model))

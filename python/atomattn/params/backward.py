@@ -16,11 +16,11 @@ _FUSED_MIN_KEYS = {64: 800, 128: 3000}
 
 
 class BackwardLaunch(NamedTuple):
-    """Params whose tensors for the gradients are still to be described, and what a launch must do first."""
+    """The params, less the gradients' tensors, and what a launch must provide."""
 
     params: _C.BackwardParams
     workspace_bytes: int
-    # For packed sequences: the plans to make, as (queries, keys) for the first and swapped for the second.
+    # For packed sequences: the plans to make first. The second takes the two sides' offsets swapped.
     query_plan: _C.PlanParams | None
     key_plan: _C.PlanParams | None
 
@@ -46,13 +46,22 @@ def backward_params(
     rows = params.b * params.h * params.seqlen_q
     params.workspace = params.counters = scratch.take(256)
     params.softmax_lse_log2_ptr, params.dsoftmax_sum = scratch.take(4 * rows), scratch.take(4 * rows)
-    fused = not deterministic and _C.can_fuse_backward(params.d, params.dv)
+    # The sum is as wide as the padded head. With little padding, it stays near twice the size of q.
+    fused = not deterministic and _C.can_fuse_backward(params.d, params.dv) and 8 * params.d >= 7 * params.d_rounded
     fused = fused and _mean_keys(params, band, sequences) >= _FUSED_MIN_KEYS[params.d_rounded]
     if fused:
         params.dq_accum_ptr = scratch.take(4 * rows * params.d_rounded)
 
-    def build(over: _C.Walk, own_heads: int, own_rows: int, streamed_rows: int, band: walk.Band) -> _C.PlanParams | None:
-        over.b, over.h_k, over.total_q, over.page_size, over.h_h_k_ratio = params.b, own_heads, own_rows, streamed_rows, 1
+    def build(
+        over: _C.Walk, own_heads: int, own_rows: int, streamed_rows: int, band: walk.Band
+    ) -> _C.PlanParams | None:
+        over.b, over.h_k, over.total_q, over.page_size, over.h_h_k_ratio = (
+            params.b,
+            own_heads,
+            own_rows,
+            streamed_rows,
+            1,
+        )
         over.tile_rows, over.tile_keys = tile.rows, tile.keys
         machine = hardware(q.device)
         walk.derive_atoms(over, band)
@@ -64,7 +73,9 @@ def backward_params(
             head_bytes = 2 * streamed_rows * (params.d + params.dv) * (1 + fused) * params.h // own_heads
             over.draws = params.counters if walk.spread(over, machine, splits, head_bytes) else 0
             return None
-        spec = PlanSpec("packed", sequences, own_rows, 0, own_heads, own_heads, params.d, params.dv, streamed_rows, *band[:3])
+        spec = PlanSpec(
+            "packed", sequences, own_rows, 0, own_heads, own_heads, params.d, params.dv, streamed_rows, *band[:3]
+        )
         plan = plan_params(spec, q.device)
         plan.tile_rows, plan.tile_keys, plan.fixed_parts, over.num_splits = tile.rows, tile.keys, splits, splits
         plan.workspace = scratch.take(_C.Workspace(plan).bytes)
@@ -93,4 +104,6 @@ def _mean_keys(params: _C.BackwardParams, band: walk.Band, sequences: int | None
     queries, keys = params.seqlen_q / (sequences or 1), params.seqlen_k / (sequences or 1)
     middle = (keys - queries if band.offset is None else band.offset) + queries / 2
     right = 0 if band.causal else band.right
-    return float((keys if right < 0 else min(keys, middle + right)) - (0 if band.left < 0 else max(0, middle - band.left)))
+    return float(
+        (keys if right < 0 else min(keys, middle + right)) - (0 if band.left < 0 else max(0, middle - band.left))
+    )

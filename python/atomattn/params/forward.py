@@ -14,11 +14,20 @@ _MAX_SPLITS = 128
 
 
 def forward_params(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, plan: _C.PlanParams, *, lse: Tensor | None = None, scale: float | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    plan: _C.PlanParams,
+    *,
+    lse: Tensor | None = None,
+    scale: float | None = None,
 ) -> _C.ForwardParams:
     """The params that run a plan. q and out are [T, H, D]; k and v are [NB, P, Hk, D], or packed as [Tk, Hk, D]."""
     keys, values = (k, v) if plan.is_paged else (k[None], v[None])
-    params = _tensor_params(q[None], keys, values, out[None], _C.forward_tile(q.shape[-1], v.shape[-1], plan.tile_rows), lse, scale)
+    params = _tensor_params(
+        q[None], keys, values, out[None], _C.forward_tile(q.shape[-1], v.shape[-1], plan.tile_rows), lse, scale
+    )
     if k.numel():
         params.box_rows = plan.box_rows if plan.is_paged else plan.tile_keys
     workspace = walk.follow_plan(params, plan)
@@ -29,7 +38,14 @@ def forward_params(
 
 
 def dense_params(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, band: walk.Band, *, lse: Tensor | None = None, scale: float | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    band: walk.Band,
+    *,
+    lse: Tensor | None = None,
+    scale: float | None = None,
 ) -> tuple[_C.ForwardParams, int]:
     """The params for [B, H, S, D] tensors, and the bytes of workspace that a launch must bring."""
     q, k, v, out = (x.transpose(1, 2) for x in (q, k, v, out))
@@ -56,14 +72,18 @@ def dense_params(
     return params, scratch.bytes
 
 
-def describe_maths(params: _C.ForwardParams | _C.BackwardParams, q: Tensor, v: Tensor, tile: _C.Tile, scale: float | None) -> None:
+def describe_maths(
+    params: _C.ForwardParams | _C.BackwardParams, q: Tensor, v: Tensor, tile: _C.Tile, scale: float | None
+) -> None:
     params.d, params.dv, params.d_rounded, params.dv_rounded = q.shape[-1], v.shape[-1], tile.head_dim, tile.head_dim_v
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     params.scale_softmax, params.scale_softmax_log2 = scale, scale * math.log2(math.e)
     params.is_bf16 = q.dtype == torch.bfloat16
 
 
-def _tensor_params(q: Tensor, k: Tensor, v: Tensor, out: Tensor, tile: _C.Tile, lse: Tensor | None, scale: float | None) -> _C.ForwardParams:
+def _tensor_params(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, tile: _C.Tile, lse: Tensor | None, scale: float | None
+) -> _C.ForwardParams:
     """Describes tensors of the form [batch or page, row, head, column]."""
     params = _C.ForwardParams()
     for name, tensor in {"q": q, "k": k, "v": v, "o": out}.items():
@@ -86,14 +106,22 @@ def _choose_splits(params: _C.ForwardParams, machine: Hardware, is_narrow: bool)
         return 1
     key_tiles = max(walk.sample_key_tiles(params))
     tile_bytes: int = 2 * params.tile_keys * (params.d_rounded + params.dv_rounded)
-    alone_us: float = tile_bytes * (1 / machine.sm_bytes_per_us if is_narrow else params.tile_rows / machine.sm_flops_per_us)
+    alone_us: float = tile_bytes * (
+        1 / machine.sm_bytes_per_us if is_narrow else params.tile_rows / machine.sm_flops_per_us
+    )
 
     def launch_us(splits: int) -> float:
         waves, rest = divmod(atoms * splits, machine.num_sm)
-        tiles, overhead = -(-key_tiles // splits), _C.WIDE_ATOM_COST + (splits > 1) * _C.WIDE_PART_COST + splits / (16 if is_narrow else 2)
+        tiles, overhead = (
+            -(-key_tiles // splits),
+            _C.WIDE_ATOM_COST
+            + (splits > 1) * _C.WIDE_PART_COST
+            + splits * (1 / 16 if is_narrow else _C.WIDE_MERGE_COST),
+        )
 
         def wave_us(ctas: int) -> float:
-            return tiles * max(alone_us, is_narrow * ctas * tile_bytes / machine.bytes_per_us) + overhead * alone_us
+            memory_us = ctas * tile_bytes / machine.bytes_per_us if is_narrow else 0
+            return float(tiles * max(alone_us, memory_us) + overhead * alone_us)
 
         return waves * wave_us(machine.num_sm) + bool(rest) * wave_us(rest)
 

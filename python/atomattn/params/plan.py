@@ -10,6 +10,7 @@ from atomattn import _C
 from atomattn.params.hardware import hardware
 
 _MAX_BOX_ROWS = 64
+_MAX_HEAD_LANES = 4
 
 
 class PlanSpec(NamedTuple):
@@ -42,6 +43,7 @@ def plan_params(spec: PlanSpec, device: torch.device) -> _C.PlanParams:
     params.is_paged, params.page_size = spec.source != "packed", spec.page_size
     params.box_rows = paged_box_rows(spec.page_size, tile) if params.is_paged else 1
     params.is_causal, params.window_size_left, params.window_size_right = spec.causal, *spec[-2:]
+    params.head_lanes = math.gcd(spec.heads_kv, _MAX_HEAD_LANES)
     params.num_sm = machine.num_sm
     params.rates.bytes_per_us = machine.bytes_per_us
     params.rates.sm_flops_per_us, params.rates.sm_bytes_per_us = machine.sm_flops_per_us, machine.sm_bytes_per_us

@@ -36,7 +36,11 @@ class Scratch:
 
 def follow_plan(walk: _C.Walk, plan: _C.PlanParams) -> _C.Workspace:
     workspace = _C.Workspace(plan)
-    walk.is_causal, walk.window_size_left, walk.window_size_right = plan.is_causal, plan.window_size_left, plan.window_size_right
+    walk.is_causal, walk.window_size_left, walk.window_size_right = (
+        plan.is_causal,
+        plan.window_size_left,
+        plan.window_size_right,
+    )
     walk.is_paged, walk.num_sm = plan.is_paged, plan.num_sm
     walk.atoms, walk.num_atoms = workspace.atoms, workspace.max_atoms
     walk.schedule, walk.covered = workspace.schedule, workspace.covered
