@@ -50,7 +50,7 @@ void bind_kernel_params(py::module_& module) {
 
   auto tile = py::class_<Tile>(module, "Tile");
 #define FIELD(name) ATOMATTN_FIELD(tile, name)
-  FIELD(head_dim), FIELD(head_dim_v), FIELD(rows), FIELD(keys);
+  FIELD(arch), FIELD(head_dim), FIELD(head_dim_v), FIELD(rows), FIELD(keys);
 #undef FIELD
   module.def("forward_tile", &forward_tile).def("backward_tile", &backward_tile);
   module.def("can_fuse_backward", &can_fuse_backward);
@@ -144,31 +144,31 @@ void set_pointers(const std::array<uintptr_t, sizeof...(T)>& addresses, T*&... p
 }
 
 template <class Params>
-void launch_scaled(Params& params, double scale, int device, uintptr_t stream) {
+void launch_scaled(Params& params, double scale, int arch, int device, uintptr_t stream) {
   params.scale_softmax = float(scale);
   params.scale_softmax_log2 = float(scale * std::numbers::log2e);
-  launch_kernel(params, device, stream);
+  launch_kernel(params, arch, device, stream);
 }
 
 // Params are built once for each layout. A call brings only what changes, into its own copy of them.
 
-void forward(ForwardParams p, const std::array<uintptr_t, 5>& tensors, uintptr_t workspace, double scale, int device,
-             uintptr_t stream) {
+void forward(ForwardParams p, const std::array<uintptr_t, 5>& tensors, uintptr_t workspace, double scale, int arch,
+             int device, uintptr_t stream) {
   set_pointers(tensors, p.q_ptr, p.k_ptr, p.v_ptr, p.o_ptr, p.softmax_lse_ptr);
   move_pointers(workspace - reinterpret_cast<uintptr_t>(p.workspace), p.atoms, p.schedule, p.block_table, p.covered,
                 p.draws, p.oaccum_ptr, p.partial_stats, p.arrivals);
-  launch_scaled(p, scale, device, stream);
+  launch_scaled(p, scale, arch, device, stream);
 }
 
-void backward(BackwardParams p, const std::array<uintptr_t, 10>& tensors, uintptr_t workspace, double scale, int device,
-              uintptr_t stream) {
+void backward(BackwardParams p, const std::array<uintptr_t, 10>& tensors, uintptr_t workspace, double scale, int arch,
+              int device, uintptr_t stream) {
   set_pointers(tensors, p.grad_o.ptr, p.q.ptr, p.k.ptr, p.v.ptr, p.o.ptr, p.grad_q.ptr, p.grad_k.ptr, p.grad_v.ptr,
                p.softmax_lse_ptr, p.grad_lse_ptr);
   const uintptr_t distance = workspace - reinterpret_cast<uintptr_t>(p.workspace);
   move_pointers(distance, p.softmax_lse_log2_ptr, p.dsoftmax_sum, p.dq_accum_ptr, p.counters);
   for (Walk* walk : {&p.over_keys, &p.over_queries})
     move_pointers(distance, walk->atoms, walk->schedule, walk->covered, walk->draws);
-  launch_scaled(p, scale, device, stream);
+  launch_scaled(p, scale, arch, device, stream);
 }
 
 }  // namespace

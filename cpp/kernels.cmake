@@ -1,8 +1,11 @@
 # The table of kernel instantiations. Each is a translation unit of its own, and registers itself.
 set(dtypes half_t bfloat16_t)
-# The head sizes of K and V, and in forward the rows of a tile.
-set(forward_shapes 64_64_192 64_64_128 128_128_128 192_128_128 192_192_128 256_256_128)
-set(backward_shapes 64_64 128_128 192_128 192_192 256_256)
+# The head sizes of K and V, and in Hopper's forward the rows of a tile.
+set(head_sizes 64_64 128_128 192_128 192_192 256_256)
+set(forward_sm80_shapes ${head_sizes})
+set(backward_sm80_shapes ${head_sizes})
+set(forward_sm90_shapes 64_64_192 64_64_128 128_128_128 192_128_128 192_192_128 256_256_128)
+set(backward_sm90_shapes ${head_sizes})
 
 # A regular expression that picks instantiations by name, for quick builds.
 set(filter "$ENV{ATOMATTN_KERNELS}")
@@ -33,9 +36,9 @@ function(add_kernels target cuda_architectures)
 endfunction()
 
 function(add_attention_kernels arch cuda_architectures)
-  foreach(pass ${ARGN})
+  foreach(pass forward backward)
     foreach(dtype ${dtypes})
-      foreach(sizes ${${pass}_shapes})
+      foreach(sizes ${${pass}_sm${arch}_shapes})
         set(name ${pass}_sm${arch}_${dtype}_${sizes})
         if(name MATCHES "${filter}")
           string(REGEX MATCH "^[0-9]+" head_dim ${sizes})
@@ -51,12 +54,15 @@ function(add_attention_kernels arch cuda_architectures)
   endif()
 endfunction()
 
-list(TRANSFORM ATOMATTN_ARCHS APPEND -real OUTPUT_VARIABLE every_architecture)
+# sm86 and sm89 run sm80's machine code, and GPUs after Hopper its PTX.
+set(cuda_architectures_80 80-real 80-virtual)
+set(cuda_architectures_90 90a-real)
+foreach(arch ${ATOMATTN_ARCHS})
+  add_attention_kernels(${arch} "${cuda_architectures_${arch}}")
+  list(APPEND every_architecture ${cuda_architectures_${arch}})
+endforeach()
 add_kernels(portable_kernels "${every_architecture}" cpp/planner.cu cpp/ops.cu)
 set_source_files_properties(cpp/planner.cu PROPERTIES COMPILE_OPTIONS --use_fast_math)
-if(90 IN_LIST ATOMATTN_ARCHS)
-  add_attention_kernels(90 90a-real forward backward)
-endif()
 
 list(JOIN ATOMATTN_ARCHS "," arch_list)
 target_compile_definitions(_C PRIVATE "ATOMATTN_ARCHS=${arch_list}")

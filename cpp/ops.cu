@@ -14,8 +14,9 @@ void launch_append(const AppendParams& params, int device, uintptr_t stream) {
   };
   const bool wide = is_wide(params.k) && is_wide(params.v);
   const int64_t elements = int64_t{params.num_tokens} * params.h_k * greater(params.k.d, params.v.d);
-  launch_flat(wide ? append_kernel<kWidePack> : append_kernel<1>, wide ? elements / kWidePack : elements, params,
-              device, reinterpret_cast<cudaStream_t>(stream));
+  const Destination on(device, stream);
+  wide ? launch_flat<append_kernel<kWidePack>>(elements / kWidePack, params, on)
+       : launch_flat<append_kernel<1>>(elements, params, on);
 }
 
 void launch_merge(const MergeParams& params, int device, uintptr_t stream) {
@@ -23,8 +24,9 @@ void launch_merge(const MergeParams& params, int device, uintptr_t stream) {
   const bool wide =
       is_wide(params.merged) && std::all_of(params.parts.begin(), params.parts.begin() + params.num_parts, is_wide);
   const int64_t elements = int64_t{params.rows[0]} * params.rows[1] * params.rows[2] * params.d;
-  launch_flat(wide ? merge_kernel<kWidePack> : merge_kernel<1>, wide ? elements / kWidePack : elements, params, device,
-              reinterpret_cast<cudaStream_t>(stream));
+  const Destination on(device, stream);
+  wide ? launch_flat<merge_kernel<kWidePack>>(elements / kWidePack, params, on)
+       : launch_flat<merge_kernel<1>>(elements, params, on);
 }
 
 }  // namespace atomattn

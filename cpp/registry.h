@@ -9,6 +9,7 @@ namespace atomattn {
 
 template <class Params>
 struct Kernel {
+  int arch;
   bool (*serves)(const Params&);
   void (*launch)(const Params&, int device, uintptr_t stream);
 };
@@ -20,15 +21,15 @@ std::vector<Kernel<Params>>& kernels() {
 }
 
 template <class Params>
-bool register_kernel(bool (*serves)(const Params&), void (*launch)(const Params&, int, uintptr_t)) {
-  kernels<Params>().push_back({serves, launch});
+bool register_kernel(int arch, bool (*serves)(const Params&), void (*launch)(const Params&, int, uintptr_t)) {
+  kernels<Params>().push_back({arch, serves, launch});
   return true;
 }
 
 template <class Params>
-void launch_kernel(const Params& params, int device, uintptr_t stream) {
+void launch_kernel(const Params& params, int arch, int device, uintptr_t stream) {
   for (const Kernel<Params>& kernel : kernels<Params>()) {
-    if (kernel.serves(params)) return kernel.launch(params, device, stream);
+    if (kernel.arch == arch && kernel.serves(params)) return kernel.launch(params, device, stream);
   }
   throw std::runtime_error("this build has no kernel for this dtype and head size: rebuild without ATOMATTN_KERNELS");
 }

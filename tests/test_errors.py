@@ -83,12 +83,18 @@ def test_gpu_backend_refuses_cpu_tensors():
 
 @pytest.mark.parametrize(
     ("capability", "advice"),
-    [((7, 5), "older than sm80"), ((9, 0), "ATOMATTN_ARCHS=90 pip install")],
-    ids=["old", "unbuilt"],
+    [
+        ((7, 5), "older than sm80"),
+        ((9, 0), "ATOMATTN_ARCHS=90 pip"),
+        ((8, 9), "ATOMATTN_ARCHS=80 pip"),
+        ((12, 0), "ATOMATTN_ARCHS=80 pip"),
+    ],
+    ids=["old", "hopper", "ada", "newer"],
 )
 def test_gpu_without_kernels_is_refused_with_advice(monkeypatch, capability, advice):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(_C, "archs", [])
+    monkeypatch.delenv("ATOMATTN_SCHEDULES", raising=False)
     # The verdict on a real GPU may be remembered from an earlier test.
     imagined_gpu = torch.device("cuda", torch.cuda.device_count())
     with pytest.raises(RuntimeError, match=advice):

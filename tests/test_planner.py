@@ -43,7 +43,7 @@ class Planned:
     """A plan for an H100, made in dirty memory."""
 
     def __init__(self, spec, offsets, kv_lens, device="cpu"):
-        plan = params.plan_params(spec, torch.device(device))
+        plan = params.plan_params(spec, torch.device("cpu"))
         plan.num_sm, plan.rates.bytes_per_us = H100.values()
         memory = torch.empty(_C.Workspace(plan).bytes, dtype=torch.uint8, device=device)
         plan.workspace = memory.data_ptr()

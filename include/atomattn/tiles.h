@@ -4,36 +4,45 @@
 namespace atomattn {
 
 struct Tile {
+  int arch;
   int head_dim, head_dim_v;  // smaller heads are padded with zeros in shared memory
   int rows, keys;
 };
 
-// Small heads spend longer on exponentials than on products, so a third warpgroup pays where rows are plenty.
-inline constexpr Tile kForwardTiles[] = {{64, 64, 192, 96},    {64, 64, 128, 128},  {128, 128, 128, 128},
-                                         {192, 128, 128, 128}, {192, 192, 128, 96}, {256, 256, 128, 80}};
+// clang-format off
+inline constexpr Tile kForwardTiles[] = {
+    // Small heads spend longer on exponentials than on products, so a third warpgroup pays where rows are plenty.
+    {90, 64, 64, 192, 96},
+    {90, 64, 64, 128, 128}, {90, 128, 128, 128, 128}, {90, 192, 128, 128, 128}, {90, 192, 192, 128, 96}, {90, 256, 256, 128, 80},
+    {80, 64, 64, 128, 64},  {80, 128, 128, 128, 64},  {80, 192, 128, 64, 64},   {80, 192, 192, 64, 64},  {80, 256, 256, 64, 32}};
 
 // In backward a CTA owns `rows` keys or queries, and the other kind streams past in tiles of about `keys`.
 inline constexpr Tile kBackwardTiles[] = {
-    {64, 64, 128, 128}, {128, 128, 128, 64}, {192, 128, 128, 64}, {192, 192, 128, 64}, {256, 256, 128, 64}};
+    {90, 64, 64, 128, 128}, {90, 128, 128, 128, 64}, {90, 192, 128, 128, 64}, {90, 192, 192, 128, 64}, {90, 256, 256, 128, 64},
+    {80, 64, 64, 64, 64},   {80, 128, 128, 64, 32},  {80, 192, 128, 64, 32},  {80, 192, 192, 64, 32},  {80, 256, 256, 64, 16}};
+// clang-format on
 
 // The first tile that holds these head sizes, or all zeros.
 template <int kCount>
-constexpr Tile find_tile(const Tile (&tiles)[kCount], int head_dim, int head_dim_v, int most_rows) {
+constexpr Tile find_tile(const Tile (&tiles)[kCount], int arch, int head_dim, int head_dim_v, int most_rows) {
   for (const Tile& tile : tiles) {
-    if (head_dim <= tile.head_dim && head_dim_v <= tile.head_dim_v && tile.rows <= most_rows) return tile;
+    if (tile.arch == arch && head_dim <= tile.head_dim && head_dim_v <= tile.head_dim_v && tile.rows <= most_rows)
+      return tile;
   }
   return {};
 }
 
-constexpr Tile forward_tile(int head_dim, int head_dim_v, int most_rows) {
-  return find_tile(kForwardTiles, head_dim, head_dim_v, most_rows);
+constexpr Tile forward_tile(int arch, int head_dim, int head_dim_v, int most_rows) {
+  return find_tile(kForwardTiles, arch, head_dim, head_dim_v, most_rows);
 }
 
-constexpr Tile backward_tile(int head_dim, int head_dim_v) {
-  return find_tile(kBackwardTiles, head_dim, head_dim_v, 128);
+constexpr Tile backward_tile(int arch, int head_dim, int head_dim_v) {
+  return find_tile(kBackwardTiles, arch, head_dim, head_dim_v, 128);
 }
 
 // Whether the walk over keys has the registers to add up grad_q as well.
-constexpr bool can_fuse_backward(int head_dim, int head_dim_v) { return head_dim <= 128 && head_dim_v <= 128; }
+constexpr bool can_fuse_backward(int arch, int head_dim, int head_dim_v) {
+  return arch == 90 && head_dim <= 128 && head_dim_v <= 128;
+}
 
 }  // namespace atomattn

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "atomattn/core/gradients.cuh"
+#include "atomattn/launch.cuh"
 
 namespace atomattn {
 
@@ -20,8 +21,8 @@ struct OwnRow {
     const unsigned blocks = divide_up(params.seqlen_q, kRowsPerBlock), block = blockIdx.x / params.h;
     batch = block / blocks;
     token = block % blocks * kRowsPerBlock + threadIdx.x / 8;
-    cudaTriggerProgrammaticLaunchCompletion();
-    cudaGridDependencySynchronize();
+    release_next_kernel();
+    wait_for_tensors();
   }
 
   template <class Element>
@@ -32,7 +33,8 @@ struct OwnRow {
 
 // Computes D and the base-2 LSE, and zeroes what the main kernels add to.
 template <class Element, int kDv>
-__global__ void __launch_bounds__(kRowThreads) prepare_backward_kernel(const __grid_constant__ BackwardParams params) {
+static __global__ void __launch_bounds__(kRowThreads)
+    prepare_backward_kernel(const __grid_constant__ BackwardParams params) {
   using Eight = cutlass::AlignedArray<Element, 8>;
   const OwnRow own(params);
   if (blockIdx.x == 0 && threadIdx.x < kBackwardCounters) params.counters[threadIdx.x] = 0;
@@ -67,7 +69,8 @@ __global__ void __launch_bounds__(kRowThreads) prepare_backward_kernel(const __g
 
 // Scales and rounds the float32 sum into grad_q. A pair of lanes takes 16 columns.
 template <class Element, int kD>
-__global__ void __launch_bounds__(kRowThreads) finish_backward_kernel(const __grid_constant__ BackwardParams params) {
+static __global__ void __launch_bounds__(kRowThreads)
+    finish_backward_kernel(const __grid_constant__ BackwardParams params) {
   const OwnRow own(params);
   const bool exists = own.token < params.seqlen_q, is_high = own.lane % 2;
   const float scale = params.scale_softmax;

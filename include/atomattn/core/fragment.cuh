@@ -31,6 +31,18 @@ CUTE_DEVICE int lane_id() { return opaque(threadIdx.x) & 31; }
 
 CUTE_DEVICE int warp_id() { return uniform(threadIdx.x / 32); }
 
+// A warp's share of 16 rows, for mma.sync and wgmma alike.
+template <int kN>
+using Accumulator = decltype(cute::make_tensor<float>(Shape<Shape<Int<2>, Int<2>, Int<kN / 8>>, Int<1>, Int<1>>{}));
+
+template <class Element, int kK>
+using RegisterOperand =
+    decltype(cute::make_tensor<Element>(Shape<Shape<Int<2>, Int<2>, Int<2>>, Int<1>, Int<kK / 16>>{}));
+
+template <class Element>
+using WarpMmaOperation = std::conditional_t<std::is_same_v<Element, cutlass::half_t>,
+                                            cute::SM80_16x8x16_F32F16F16F32_TN, cute::SM80_16x8x16_F32BF16BF16F32_TN>;
+
 // In both views a thread holds two rows, and `kRun` adjacent columns out of every eight.
 
 // Query rows are the product's M: a warp has 16 rows, and four lanes share each.

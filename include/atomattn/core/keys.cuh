@@ -27,6 +27,20 @@ CUTE_DEVICE void prefetch_pages(const ForwardArgs& args, const Atom& atom, int f
   }
 }
 
+// A prefetch covers 256 pages. After an atom's first, this renews it every 64.
+class PagePrefetcher {
+ public:
+  // The loads have moved on by `step` keys, to `key`.
+  CUTE_DEVICE void advance(const ForwardArgs& args, const Atom& atom, int key, int step, int32_t& unused_shared) {
+    if (!args.is_paged || (keys_since_ += step) < 64 * min(args.page_size, 1024)) return;
+    prefetch_pages(args, atom, key + step, unused_shared);
+    keys_since_ = 0;
+  }
+
+ private:
+  int keys_since_ = 0;
+};
+
 // K or V in global memory.
 template <class Element>
 struct Cache {

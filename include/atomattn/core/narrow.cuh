@@ -7,10 +7,10 @@
 
 namespace atomattn {
 
-inline constexpr int kNarrowWarps = 8;
 inline constexpr int kSliceKeys = 16;
 
 // Warps form 1, 2 or 4 groups of 8 rows. The warps of a group take its slices in turn.
+template <int kWarps>
 struct NarrowTeams {
   int row_groups, warps_per_group;
 
@@ -18,7 +18,7 @@ struct NarrowTeams {
       : row_groups(num_rows <= 8    ? 1
                    : num_rows <= 16 ? 2
                                     : 4),
-        warps_per_group(kNarrowWarps >> row_groups / 2) {}
+        warps_per_group(kWarps >> row_groups / 2) {}
 
   CUTE_DEVICE int first_row(int warp) const { return (warp & (row_groups - 1)) * 8; }
   CUTE_DEVICE int first_slice(int warp) const { return warp >> row_groups / 2; }
@@ -26,10 +26,10 @@ struct NarrowTeams {
 };
 
 // Where the warps meet. The values may overlay a tile that is no longer needed.
-template <int kDv>
+template <int kDv, int kWarps>
 struct NarrowExchange {
-  using Values = float[kNarrowWarps][8][kDv];
-  using Stats = RowStats[kNarrowWarps][8];
+  using Values = float[kWarps][8][kDv];
+  using Stats = RowStats[kWarps][8];
 
   Values& values;
   Stats& stats;
@@ -48,9 +48,7 @@ struct NarrowExchange {
 
 template <class Element, int kD, int kDv>
 class NarrowWarp {
-  using Operation = std::conditional_t<std::is_same_v<Element, cutlass::half_t>, cute::SM80_16x8x16_F32F16F16F32_TN,
-                                       cute::SM80_16x8x16_F32BF16BF16F32_TN>;
-  using Mma = decltype(make_tiled_mma(Operation{}));
+  using Mma = decltype(make_tiled_mma(WarpMmaOperation<Element>{}));
 
   template <class T, int... kSizes>
   using Registers = decltype(cute::make_tensor<T>(Shape<Int<kSizes>...>{}));
@@ -122,7 +120,8 @@ class NarrowWarp {
     gemm(Mma{}, operand(_, _, 0), weights, out_);
   }
 
-  CUTE_DEVICE void publish(const NarrowExchange<kDv>& exchange, int warp) {
+  template <int kWarps>
+  CUTE_DEVICE void publish(const NarrowExchange<kDv, kWarps>& exchange, int warp) {
     const auto out = RowsAsN::view(out_);
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
@@ -135,16 +134,16 @@ class NarrowWarp {
   }
 };
 
-// After all warps have published, warp w combines rows w, w + 8, ... into the output or into the atom's partial.
-template <class Element, int kDv>
-CUTE_DEVICE void combine_warps(const ForwardArgs& args, const Atom& atom, const NarrowExchange<kDv>& exchange,
+// After all warps have published, warp w combines rows w, w + kWarps, ... into the output or into the atom's partial.
+template <class Element, int kDv, int kWarps>
+CUTE_DEVICE void combine_warps(const ForwardArgs& args, const Atom& atom, const NarrowExchange<kDv, kWarps>& exchange,
                                int warp) {
-  const NarrowTeams teams(atom.num_rows);
+  const NarrowTeams<kWarps> teams(atom.num_rows);
   CUTE_NO_UNROLL
-  for (int row = warp; row < atom.num_rows; row += kNarrowWarps) {
-    PartialRow<kDv> merged = PartialRow<kDv>::empty(), members[kNarrowWarps];
+  for (int row = warp; row < atom.num_rows; row += kWarps) {
+    PartialRow<kDv> merged = PartialRow<kDv>::empty(), members[kWarps];
     CUTE_UNROLL
-    for (int member = 0; member < kNarrowWarps; ++member) {
+    for (int member = 0; member < kWarps; ++member) {
       members[member] = member < teams.warps_per_group ? exchange.load(teams.warp_of(row, member), row % 8) : merged;
     }
     merged.absorb(members);
@@ -156,11 +155,11 @@ CUTE_DEVICE void combine_warps(const ForwardArgs& args, const Atom& atom, const 
   }
 }
 
-template <class Element, int kDv>
+template <class Element, int kDv, int kWarps>
 CUTE_DEVICE void merge_narrow_if_last(const ForwardArgs& args, const Atom& atom, int warp) {
   if (atom.num_parts == 1 || warp >= atom.num_rows || !arrive_last(args, atom, warp)) return;
   CUTE_NO_UNROLL
-  for (int row = warp; row < atom.num_rows; row += kNarrowWarps)
+  for (int row = warp; row < atom.num_rows; row += kWarps)
     merge_parts<Element, kDv, 1, kDv <= 128 ? 16 : 8>(args, atom, row);
 }
 

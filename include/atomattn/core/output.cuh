@@ -95,4 +95,13 @@ CUTE_DEVICE void clear_row(Element* row, int num_columns) {
   if (8 * lane_id() < num_columns) reinterpret_cast<uint4*>(row)[lane_id()] = {};
 }
 
+template <class Element>
+CUTE_DEVICE void clear_uncovered_output(const ForwardParams& params) {
+  for_each_uncovered(params, params.h, [&](int token, int head) {
+    const RowPlace place{0, token, head, true};
+    clear_row(place.out<Element>(params), params.dv);
+    if (lane_id() == 0) place.store_lse(params, -INFINITY);
+  });
+}
+
 }  // namespace atomattn

@@ -57,6 +57,13 @@ CUTE_DEVICE RowPlace place_of(const ForwardArgs& args, const Atom& atom, int row
           row < atom.num_rows && token < args.total_q};
 }
 
+// Null for a row past the atom's end.
+template <class Element>
+CUTE_DEVICE const Element* query_row(const ForwardArgs& args, const Atom& atom, int row) {
+  const RowPlace place = place_of(args, atom, row);
+  return place.exists ? place.q<Element>(args) : nullptr;
+}
+
 // The scores of a warp whose rows start at `first_row`. Rows past the atom's end copy its last row's keys, so that
 // they never force a mask.
 template <class View>

@@ -4,7 +4,7 @@
 #include <array>
 #include <cstdint>
 
-#include "atomattn/cuda_call.h"
+#include "atomattn/launch.cuh"
 #include "atomattn/portable.h"
 
 namespace atomattn {
@@ -28,23 +28,13 @@ __device__ __forceinline__ std::array<uint32_t, kInner + 1> flat_coordinates(con
 
 // Every thread calls this before it touches a tensor. The next kernel's own set-up then runs beside this one.
 __device__ __forceinline__ void await_previous_kernel_and_release_next() {
-#if __CUDA_ARCH__ >= 900
-  cudaGridDependencySynchronize();
-  cudaTriggerProgrammaticLaunchCompletion();
-#endif
+  wait_for_tensors();
+  release_next_kernel();
 }
 
-template <class Params>
-void launch_flat(void (*kernel)(Params), int64_t items, const Params& params, int device, cudaStream_t stream) {
-  if (items == 0) return;
-  const DeviceGuard guard(device);
-  const dim3 grid(divide_up(items, kFlatGridThreads));
-  // This holds while the build carries no PTX: sm80 code has no wait, so it must not start early on a newer GPU.
-  int major;
-  check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device), "reading the architecture");
-  if (major >= 9) return launch_early(kernel, grid, kFlatGridThreads, 0, stream, params);
-  const cudaLaunchConfig_t config{grid, dim3(kFlatGridThreads), 0, stream};
-  check_cuda(cudaLaunchKernelEx(&config, kernel, params), "launching a kernel");
+template <auto kKernel, class Params>
+void launch_flat(int64_t items, const Params& params, const Destination& on) {
+  if (items > 0) launch<kKernel>(on, divide_up(items, kFlatGridThreads), kFlatGridThreads, 0, params);
 }
 
 }  // namespace atomattn

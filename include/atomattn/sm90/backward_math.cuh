@@ -1,12 +1,6 @@
-// A math warpgroup's loop in backward. Named here for an owner of keys, where every matrix is transposed:
-//
-//   S = K Q^T    P = exp(S - LSE)    dP = V dO^T    dS = P * (dP - D)
-//   dV += P dO    dK += dS Q    dQ += dS^T K
-//
-// An owner of queries swaps the sides, and its second line is only dQ += dS K.
+// A math warpgroup's loop in backward. core/backward_pass.cuh has its maths.
 #pragma once
 
-#include "atomattn/core/output.cuh"
 #include "atomattn/sm90/backward_queries.cuh"
 #include "atomattn/sm90/turns.cuh"
 
@@ -41,38 +35,20 @@ class BackwardGroup {
     for (auto atoms = shared_.atoms.start(); has_work(atoms); atoms.release()) {
       const Atom& atom = atoms.slot();
       Stream<Config> stream(args_, atom);
-      begin_atom(atom);
+      first_token_ = uniform(atom.request.first_key);
+      own_.begin(args_, atom, 16 * warp_);
+      owned_.wait_full();
+      own_.load_own_stats(args_, atom, 16 * warp_);
       step<false>(atom, stream);
       CUTE_NO_UNROLL
       while (stream.remaining > 0) step<true>(atom, stream);
       last_step(atom);
-      store_gradients(atom);
+      own_.store(args_, atom, 16 * warp_);
     }
     wait_for_stores_to_read();
   }
 
  private:
-  CUTE_DEVICE void begin_atom(const Atom& atom) {
-    CUTE_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      const int row = atom.first_row + min(16 * warp_ + RowsAsM::row(r), atom.num_rows - 1);
-      scores_.keys[r] = Band::of(args_.walk).visible(atom, row);
-    }
-    first_token_ = uniform(atom.request.first_key);
-    clear(grad_own_);
-    clear(grad_values_);
-    owned_.wait_full();
-    if constexpr (!Config::kOwnsKeys) {
-      CUTE_UNROLL
-      for (int r = 0; r < 2; ++r) {
-        const int row = atom.first_row + min(16 * warp_ + RowsAsM::row(r), atom.num_rows - 1);
-        const int64_t index = query_index(args_, atom.request.batch, atom.request.first_token + row, atom.kv_head);
-        own_lse_.values[r] = __ldcg(args_.softmax_lse_log2_ptr + index);
-        own_deltas_.values[r] = __ldcg(args_.dsoftmax_sum + index);
-      }
-    }
-  }
-
   // Adds up the gradients of one tile, and finds P and dS of the next. Each product starts before the wait for the one
   // before it, in an order that keeps at most two tile-sized accumulators alive.
   template <bool kAdds>
@@ -120,8 +96,8 @@ class BackwardGroup {
   CUTE_DEVICE void find_weights(Products& scores, Products& gradients, int first_row) {
     wait_for_product<Config::kHasScoreGradients>(scores);
     if constexpr (!Config::kHasScoreGradients) for_scores_.release();
-    scores_.apply(args_.rule, scores, first_row);
-    const auto [lse, deltas] = query_stats();
+    own_.scores.apply(args_.rule, scores, first_row);
+    const auto [lse, deltas] = own_.query_stats(shared_.stats, for_gradients_.stage());
     to_probabilities(scores, args_.rule.softmax_scale, lse);
 
     if constexpr (Config::kHasScoreGradients) {
@@ -133,31 +109,21 @@ class BackwardGroup {
     if constexpr (Config::kHasValueGradients) round_into(scores, probabilities_);
   }
 
-  CUTE_DEVICE auto query_stats() const {
-    if constexpr (Config::kOwnsKeys) {
-      const auto& stats = shared_.stats[for_gradients_.stage()];
-      const int first = RowsAsM::first_column();
-      return std::pair(ByColumn{stats.lse_log2 + first}, ByColumn{stats.deltas + first});
-    } else {
-      return std::pair(own_lse_, own_deltas_);
-    }
-  }
-
   CUTE_DEVICE void start_gradients() {
     Accumulator<64> query_block;
     if constexpr (Config::kAddsQueryGradients) query_adder_.start(owned_.slot().for_scores, query_block);
     if constexpr (Config::kHasValueGradients) {
       multiply_async<RegisterMma<Element, Config::kDv, Major::MN>>(probabilities_, transposed(for_gradients_.slot()),
-                                                                   grad_values_, true);
+                                                                   own_.grad_values, true);
     }
     if constexpr (Config::kHasScoreGradients) {
       multiply_async<RegisterMma<Element, Config::kD, Major::MN>>(score_gradients_, transposed(for_scores_.slot()),
-                                                                  grad_own_, true);
+                                                                  own_.grad_own, true);
     }
     if constexpr (Config::kAddsQueryGradients) {
       wait_for_product<2>(query_block);
       query_adder_.write(query_block, first_token_);
-      wait_for_product<1>(grad_values_);  // without this, ptxas finds no registers for the next scores
+      wait_for_product<1>(own_.grad_values);  // without this, ptxas finds no registers for the next scores
     }
   }
 
@@ -165,30 +131,12 @@ class BackwardGroup {
   CUTE_DEVICE void finish_gradients() {
     cute::warpgroup_wait<kPending>();
     if constexpr (Config::kHasValueGradients) {
-      warpgroup_fence_operand(grad_values_);
+      warpgroup_fence_operand(own_.grad_values);
       for_gradients_.release();
     }
     if constexpr (Config::kHasScoreGradients) {
-      warpgroup_fence_operand(grad_own_);
+      warpgroup_fence_operand(own_.grad_own);
       for_scores_.release();
-    }
-  }
-
-  CUTE_DEVICE void store_gradients(const Atom& atom) {
-    CUTE_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      const int row = 16 * warp_ + RowsAsM::row(r);
-      const auto target = [&](const HeadTensor& tensor) {
-        const int token = atom.request.first_token + atom.first_row + row,
-                  head = atom.kv_head * atom.num_parts + atom.part;
-        return row < atom.num_rows ? row_of<Element>(tensor, atom.request.batch, token, head) : nullptr;
-      };
-      if constexpr (Config::kHasScoreGradients) {
-        store_row(RowsAsM::view(grad_own_)(r, _), args_.scale_softmax,
-                  target(Config::kOwnsKeys ? args_.grad_k : args_.grad_q), args_.d);
-      }
-      if constexpr (Config::kHasValueGradients)
-        store_row(RowsAsM::view(grad_values_)(r, _), 1.f, target(args_.grad_v), args_.dv);
     }
   }
 
@@ -206,13 +154,10 @@ class BackwardGroup {
   Cursor<typename Config::ScoreTile, Config::kScoreStages> for_scores_;
   Cursor<typename Config::GradientTile, Config::kGradientStages> for_gradients_;
 
-  Accumulator<Config::kD> grad_own_;  // dK or dQ
-  Accumulator<Config::kDv> grad_values_;
+  OwnRows<Config> own_;
   Operand probabilities_, score_gradients_;
 
   int first_token_;  // of the streamed rows
-  Scores<RowsAsM> scores_;
-  ByRow own_lse_, own_deltas_;
 };
 
 }  // namespace atomattn::sm90

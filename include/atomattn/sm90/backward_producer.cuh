@@ -2,7 +2,6 @@
 // the streamed operands.
 #pragma once
 
-#include "atomattn/core/output.cuh"
 #include "atomattn/sm90/backward_config.cuh"
 #include "atomattn/sm90/sequence.cuh"
 
@@ -20,22 +19,6 @@ CUTE_DEVICE void load_owned(const BackwardArgs& args, const BackwardMaps& maps, 
     if constexpr (Config::kHasScoreGradients)
       sequence.load(owned.for_gradients, maps.own_for_gradients, ring.full(), atom.first_row, atom.kv_head);
     ring.full().arrive_expecting(sizeof(owned));
-  }
-}
-
-// Queries past the sequence's end get zeros, like their rows of Q and dO, and then add nothing to any gradient.
-template <class Config>
-CUTE_DEVICE void load_stats(const BackwardArgs& args, const Request& request, const Stream<Config>& stream,
-                            typename Config::QueryStats& stats) {
-  using Copy = cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<float>;
-  const int64_t first = query_index(args, request.batch, request.first_key + stream.first_row, stream.head);
-  CUTE_UNROLL
-  for (int block = 0; block < Config::kStreamed; block += 32) {
-    const int row = block + lane_id();
-    if (block + 32 > Config::kStreamed && row >= Config::kStreamed) continue;
-    const bool exists = stream.first_row + row < request.num_keys;
-    Copy::copy(args.softmax_lse_log2_ptr[first + row], stats.lse_log2[row], exists);
-    Copy::copy(args.dsoftmax_sum[first + row], stats.deltas[row], exists);
   }
 }
 
@@ -60,16 +43,6 @@ CUTE_DEVICE void load_stream(const BackwardArgs& args, const CUtensorMap& map, B
       ring.full().arrive_expecting(sizeof(tile));
     }
   }
-}
-
-template <class Config>
-CUTE_DEVICE void clear_uncovered_gradients(const BackwardArgs& args) {
-  using Element = typename Config::Element;
-  for_each_uncovered(args.walk, args.walk.h_k * args.walk.num_splits, [&](int token, int head) {
-    if (Config::kHasScoreGradients)
-      clear_row(row_of<Element>(Config::kOwnsKeys ? args.grad_k : args.grad_q, 0, token, head), args.d);
-    if (Config::kHasValueGradients) clear_row(row_of<Element>(args.grad_v, 0, token, head), args.dv);
-  });
 }
 
 template <class Config>

@@ -8,6 +8,8 @@
 
 namespace atomattn::sm90 {
 
+inline constexpr int kNarrowWarps = 8;
+
 struct ForwardMaps {
   CUtensorMap keys, values;  // (row, head, page)
   CUtensorMap queries, out;  // (head, token, batch)
@@ -17,7 +19,7 @@ template <class Element_, int kD_, int kDv_, int kRows_>
 struct ForwardConfig {
   using Element = Element_;
   static constexpr int kD = kD_, kDv = kDv_;
-  static constexpr int kRows = kRows_, kKeys = forward_tile(kD, kDv, kRows).keys;
+  static constexpr int kRows = kRows_, kKeys = forward_tile(90, kD, kDv, kRows).keys;
 
   // A first warpgroup schedules and loads. Each of the others multiplies 64 rows.
   static constexpr int kMathGroups = kRows / 64, kMathWarps = 4 * kMathGroups, kLoadingWarps = 3;
@@ -41,7 +43,7 @@ struct ForwardShared {
   typename Config::KeyTile keys[Config::kKeyStages];
   typename Config::ValueTile values[Config::kValueStages];
   typename Config::OutputTile output;
-  typename NarrowExchange<Config::kDv>::Stats narrow_stats;
+  typename NarrowExchange<Config::kDv, kNarrowWarps>::Stats narrow_stats;
 
   RingBarriers<Config::kQueryStages> query_barriers;
   RingBarriers<Config::kKeyStages> key_barriers;

@@ -1,7 +1,7 @@
 // Launches the forward kernel from its params.
 #pragma once
 
-#include "atomattn/sm90/counters.cuh"
+#include "atomattn/core/counters.cuh"
 #include "atomattn/sm90/forward_kernel.cuh"
 #include "atomattn/sm90/tma.cuh"
 
@@ -11,12 +11,9 @@ template <class Element, int kD, int kDv, int kRows>
 struct forward_launcher {
   static bool serves(const ForwardParams& p) { return has_heads<Element, kD, kDv>(p) && p.tile_rows == kRows; }
 
-  static void launch(const ForwardParams& p, int device, uintptr_t stream) {
+  static void run(const ForwardParams& p, int device, uintptr_t stream) {
     using Config = ForwardConfig<Element, kD, kDv, kRows>;
-    constexpr int kSharedBytes = sizeof(ForwardShared<Config>);
-    const DeviceGuard guard(device);
-    allow_shared_memory<forward_kernel<Config>>(kSharedBytes, device);
-
+    const Destination on(device, stream);
     const ForwardArgs args(p);
     ForwardMaps maps{};
     if (p.box_rows > 1) {
@@ -41,9 +38,8 @@ struct forward_launcher {
           p.o_ptr, p.dv,
           {{p.h, p.o_head_stride, o_heads}, {p.total_q, p.o_row_stride, 16 / o_heads}, {p.b, p.o_batch_stride}});
     }
-    if (p.num_counters > 0) zero_counters(p.arrivals, p.num_counters, reinterpret_cast<cudaStream_t>(stream));
-    launch_early(forward_kernel<Config>, p.num_sm, Config::kThreads, kSharedBytes,
-                 reinterpret_cast<cudaStream_t>(stream), args, maps);
+    zero_counters(p, on);
+    launch<forward_kernel<Config>>(on, p.num_sm, Config::kThreads, sizeof(ForwardShared<Config>), args, maps);
   }
 };
 

@@ -10,9 +10,9 @@ template <class Config>
 CUTE_DEVICE void run_narrow_atom(const ForwardArgs& args, ForwardShared<Config>& shared, Rings<Config>& rings,
                                  int warp) {
   using Element = typename Config::Element;
-  using Exchange = NarrowExchange<Config::kDv>;
+  using Exchange = NarrowExchange<Config::kDv, kNarrowWarps>;
   const Atom& atom = rings.atoms.slot();
-  const NarrowTeams teams(uniform(atom.num_rows));
+  const NarrowTeams<kNarrowWarps> teams(uniform(atom.num_rows));
   const int end_key = uniform(atom.key_end), step = teams.warps_per_group * kSliceKeys;
   int tile_key = uniform(first_tile_key(args, atom));
   const bool is_spare =
@@ -48,7 +48,7 @@ CUTE_DEVICE void run_narrow_atom(const ForwardArgs& args, ForwardShared<Config>&
     combine_warps<Element>(args, atom, exchange, warp);
   }
   rings.queries.release();
-  if (!is_spare) merge_narrow_if_last<Element, Config::kDv>(args, atom, warp);
+  if (!is_spare) merge_narrow_if_last<Element, Config::kDv, kNarrowWarps>(args, atom, warp);
   rings.atoms.release();
 }
 

@@ -24,11 +24,11 @@ CUTE_DEVICE void load_queries(const ForwardArgs& args, const CUtensorMap& map, R
       load_tile(tile, map, full, corner.head, corner.token, corner.batch);
       full.arrive_expecting(sizeof(tile));
     } else {
-      const int rows = is_narrow ? 8 * NarrowTeams(uniform(atom.num_rows)).row_groups : Config::kRows;
+      const int rows = is_narrow ? 8 * NarrowTeams<kNarrowWarps>(uniform(atom.num_rows)).row_groups : Config::kRows;
       gather_rows(tile, {0, rows}, args.d, [&](int row) {
-        const RowPlace place = place_of(args, atom, row);
+        const Element* address = query_row<Element>(args, atom, row);
         wait_for_tensors();
-        return place.exists ? place.q<Element>(args) : nullptr;
+        return address;
       });
       full.track_async_copies();
       full.arrive_as_warp();
@@ -105,17 +105,12 @@ class CacheLoader {
     int key = first_tile_key(args_, atom), remaining = num_key_tiles<Tile::kRows>(args_, atom);
     const int end = key + (atom.is_narrow() ? round_up(atom.key_end - key, kSliceKeys) : remaining * Tile::kRows);
     const int draw_at = AtomRing::draw_point(atom, remaining);
-    // A prefetch covers 256 pages, and the scheduler has made the first.
-    const int prefetch_step = args_.is_paged ? 64 * min(args_.page_size, 1024) : INT_MAX;
-    int since_prefetch = 0;
+    PagePrefetcher prefetcher;
     CUTE_NO_UNROLL
     for (; remaining > 0; --remaining, key += Tile::kRows, tiles_.advance()) {
       if (!kIsValues && remaining == draw_at) shared_.atoms.chain_ending.arrive_as_warp();
       load(key, min(end - key, Tile::kRows));
-      if (!kIsValues && (since_prefetch += Tile::kRows) >= prefetch_step) {
-        prefetch_pages(args_, atoms_.slot(), key + 2 * Tile::kRows, shared_.unused);
-        since_prefetch = 0;
-      }
+      if (!kIsValues) prefetcher.advance(args_, atoms_.slot(), key + Tile::kRows, Tile::kRows, shared_.unused);
     }
   }
 
@@ -139,11 +134,7 @@ CUTE_DEVICE void produce(const ForwardArgs& args, const ForwardMaps& maps, Forwa
     Scheduler(args, shared.atoms).run([&](const Atom& atom) {
       prefetch_pages(args, atom, atom.key_begin, shared.unused);
     });
-    for_each_uncovered(args, args.h, [&](int token, int head) {
-      const RowPlace place{0, token, head, true};
-      clear_row(place.out<typename Config::Element>(args), args.dv);
-      if (lane_id() == 0) place.store_lse(args, -INFINITY);
-    });
+    clear_uncovered_output<typename Config::Element>(args);
   } else if (warp == 1) {
     load_queries(args, maps.queries, rings);
   } else if (warp == 2) {

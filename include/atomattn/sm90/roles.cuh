@@ -3,6 +3,7 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
+#include "atomattn/launch.cuh"
 #include "atomattn/sm90/ring.cuh"
 
 namespace atomattn::sm90 {
@@ -15,7 +16,7 @@ CUTE_DEVICE void split_into_roles(Produce produce, Consume consume) {
   const int warp = warp_id();
   if (warp == 0) shared.init_barriers();
   __syncthreads();
-  cudaTriggerProgrammaticLaunchCompletion();
+  release_next_kernel();
 
   // The report of a bounded wait needs more registers than a producer keeps.
   if (warp < 4) {

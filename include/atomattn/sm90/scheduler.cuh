@@ -2,13 +2,11 @@
 #pragma once
 
 #include "atomattn/core/queue.cuh"
+#include "atomattn/launch.cuh"
 #include "atomattn/plan/dense.h"
 #include "atomattn/sm90/ring.cuh"
 
 namespace atomattn::sm90 {
-
-// Until this returns, the kernel before ours may still be running. Only the plan may be read before it.
-CUTE_DEVICE void wait_for_tensors() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 struct AtomRing {
   static constexpr int kStages = 3;  // loads that run further ahead only leave more maths for the launch's end
@@ -35,6 +33,7 @@ struct AtomRing {
 // Waits for the next atom, and tells whether it is real.
 CUTE_DEVICE bool has_work(const AtomRing::Position& atoms) { return uniform(atoms.wait_full().num_rows) > 0; }
 
+// It reads the plan without waiting for the kernel before ours.
 class Scheduler {
   static constexpr int kAtomWords = sizeof(Atom) / 4;
 

@@ -41,13 +41,6 @@ template <class Element, int kN, Major kMajorB>
 using RegisterMma = decltype(cute::make_tiled_mma(
     cute::GMMA::rs_op_selector<Element, Element, float, Shape<Int<64>, Int<kN>, Int<16>>, Major::K, kMajorB>()));
 
-template <int kN>
-using Accumulator = decltype(cute::make_tensor<float>(Shape<Shape<Int<2>, Int<2>, Int<kN / 8>>, Int<1>, Int<1>>{}));
-
-template <class Element, int kK>
-using RegisterOperand =
-    decltype(cute::make_tensor<Element>(Shape<Shape<Int<2>, Int<2>, Int<2>>, Int<1>, Int<kK / 16>>{}));
-
 // Starts c = a b^T, or c += a b^T. The result is there after wait_for_products.
 template <class Mma, class A, class B, class C>
 CUTE_DEVICE void multiply_async(A&& a, const B& b, C& c, bool accumulate) {

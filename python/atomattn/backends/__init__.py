@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from atomattn import _C
+from atomattn.params.hardware import kernel_arch
 
 # The offsets of packed queries and keys.
 Offsets = tuple[Tensor, Tensor] | None
@@ -33,7 +34,7 @@ def choose(device: torch.device, name: str | None = None) -> str:
         return "torch"
     if device.type != "cuda":
         raise ValueError(f"the cute backend needs tensors on a CUDA device, not {device}; backend='torch' takes any")
-    _require_kernels(device.index)
+    _require_kernels(device)
     return "cute"
 
 
@@ -46,14 +47,11 @@ def check_dtype(backend: str, name: str, dtype: torch.dtype) -> None:
 
 
 @functools.cache
-def _require_kernels(device_index: int) -> None:
-    major, minor = torch.cuda.get_device_capability(device_index)
-    arch = 10 * major + minor
-    if arch < 80:
-        raise RuntimeError(f"this GPU is sm{arch}, which is older than sm80: atomattn does not support it")
-    if arch != 90:
-        raise RuntimeError(f"this GPU is sm{arch}, but atomattn has attention kernels only for sm90 (Hopper)")
-    if arch not in _C.archs:
+def _require_kernels(device: torch.device) -> None:
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < 8:
+        raise RuntimeError(f"this GPU is sm{major}{minor}, which is older than sm80: atomattn does not support it")
+    if (arch := kernel_arch(device)) not in _C.archs:
         raise RuntimeError(
             f"this build of atomattn has no kernels for sm{arch}. Rebuild it in its source folder with: "
             f"ATOMATTN_ARCHS={arch} pip install --force-reinstall --no-deps --no-cache-dir ."

@@ -8,6 +8,7 @@ from torch import Tensor
 from atomattn import _C, layouts, planning
 from atomattn.backends import Attend, Differentiate, Gradients, Offsets, RunPlan
 from atomattn.params import Band, PlanSpec, backward_params, dense_params, forward_params, head_tensor, packed_batch
+from atomattn.params.hardware import hardware
 from atomattn.params.walk import STAND_IN_ADDRESS
 
 
@@ -47,6 +48,7 @@ def _prepare_forward(
     built: _C.ForwardParams | None = None,
 ) -> RunPlan:
     params, device = built or build(q, k, v, out), q.get_device()
+    arch = hardware(q.device).arch
     in_place, is_empty = all(map(layouts.has_aligned_rows, (q, k, v, out))), not out.numel()
 
     def launch(
@@ -57,7 +59,7 @@ def _prepare_forward(
         addresses = q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), 0 if lse is None else lse.data_ptr()
         if in_place and not (addresses[0] | addresses[1] | addresses[2] | addresses[3]) % 16:
             stream = torch._C._cuda_getCurrentRawStream(device)
-            _C.forward(params, addresses, 0 if workspace is None else workspace.data_ptr(), scale, device, stream)
+            _C.forward(params, addresses, 0 if workspace is None else workspace.data_ptr(), scale, arch, device, stream)
             return
         with torch.no_grad():
             q, k, v = map(layouts.aligned, (q, k, v))
@@ -75,6 +77,7 @@ def prepare_backward(band: Band, deterministic: bool, sequences: int | None, *te
         grad_out, q, k, v, out, band, sequences=sequences, deterministic=deterministic
     )
     in_place, device = all(map(layouts.has_aligned_rows, tensors)), q.get_device()
+    arch = hardware(q.device).arch
     splits = max(1, params.over_queries.num_splits), params.over_keys.num_splits, params.over_keys.num_splits
     allocators = [layouts.Allocator(x, heads_times=parts) for x, parts in zip((q, k, v), splits, strict=True)]
     params.grad_q, params.grad_k, params.grad_v = (head_tensor(allocator.meta) for allocator in allocators)
@@ -105,7 +108,7 @@ def prepare_backward(band: Band, deterministic: bool, sequences: int | None, *te
             lse.data_ptr(),
             0 if grad_lse is None else grad_lse.data_ptr(),
         ]
-        _C.backward(params, addresses, workspace.data_ptr(), scale, device, stream)
+        _C.backward(params, addresses, workspace.data_ptr(), scale, arch, device, stream)
         dq, dk, dv = (
             x if parts == 1 else _sum_parts(model, x) for model, x, parts in zip(inputs, gradients, splits, strict=True)
         )

@@ -38,7 +38,8 @@ def backward_params(
     scale: float | None = None,
 ) -> BackwardLaunch:
     """For tensors that are dense, [B, H, S, D], or hold this many packed `sequences`, [T, H, D]. None may be empty."""
-    params, scratch, tile = _C.BackwardParams(), walk.Scratch(), _C.backward_tile(q.shape[-1], v.shape[-1])
+    params, scratch, machine = _C.BackwardParams(), walk.Scratch(), hardware(q.device)
+    tile = _C.backward_tile(machine.arch, q.shape[-1], v.shape[-1])
     params.grad_o, params.q, params.k, params.v, params.o = map(head_tensor, (grad_out, q, k, v, out))
     (params.b, params.seqlen_q, params.h), (_, params.seqlen_k, params.h_k) = (_rows_first(x).shape[:3] for x in (q, k))
     describe_maths(params, q, v, tile, scale)
@@ -47,7 +48,8 @@ def backward_params(
     params.workspace = params.counters = scratch.take(256)
     params.softmax_lse_log2_ptr, params.dsoftmax_sum = scratch.take(4 * rows), scratch.take(4 * rows)
     # The sum is as wide as the padded head. With little padding, it stays near twice the size of q.
-    fused = not deterministic and _C.can_fuse_backward(params.d, params.dv) and 8 * params.d >= 7 * params.d_rounded
+    fused = not deterministic and _C.can_fuse_backward(machine.arch, params.d, params.dv)
+    fused = fused and 8 * params.d >= 7 * params.d_rounded
     fused = fused and _mean_keys(params, band, sequences) >= _FUSED_MIN_KEYS[params.d_rounded]
     if fused:
         params.dq_accum_ptr = scratch.take(4 * rows * params.d_rounded)
@@ -63,7 +65,6 @@ def backward_params(
             1,
         )
         over.tile_rows, over.tile_keys = tile.rows, tile.keys
-        machine = hardware(q.device)
         walk.derive_atoms(over, band)
         lengths = walk.sample_key_tiles(over)
         # Uneven atoms balance only from two waves on. A part has at least two tiles.

@@ -25,9 +25,8 @@ def forward_params(
 ) -> _C.ForwardParams:
     """The params that run a plan. q and out are [T, H, D]; k and v are [NB, P, Hk, D], or packed as [Tk, Hk, D]."""
     keys, values = (k, v) if plan.is_paged else (k[None], v[None])
-    params = _tensor_params(
-        q[None], keys, values, out[None], _C.forward_tile(q.shape[-1], v.shape[-1], plan.tile_rows), lse, scale
-    )
+    tile = _C.forward_tile(hardware(q.device).arch, q.shape[-1], v.shape[-1], plan.tile_rows)
+    params = _tensor_params(q[None], keys, values, out[None], tile, lse, scale)
     if k.numel():
         params.box_rows = plan.box_rows if plan.is_paged else plan.tile_keys
     workspace = walk.follow_plan(params, plan)
@@ -50,8 +49,8 @@ def dense_params(
     """The params for [B, H, S, D] tensors, and the bytes of workspace that a launch must bring."""
     q, k, v, out = (x.transpose(1, 2) for x in (q, k, v, out))
     rows = q.shape[1] * q.shape[2] // k.shape[2]
-    params = _tensor_params(q, k, v, out, choose_tile(q.shape[-1], v.shape[-1], rows), lse, scale)
     machine, scratch = hardware(q.device), walk.Scratch()
+    params = _tensor_params(q, k, v, out, choose_tile(machine, q.shape[-1], v.shape[-1], rows), lse, scale)
     is_narrow = rows <= _C.NARROW_ROWS
     if k.numel():
         params.box_rows = params.tile_keys
@@ -112,12 +111,9 @@ def _choose_splits(params: _C.ForwardParams, machine: Hardware, is_narrow: bool)
 
     def launch_us(splits: int) -> float:
         waves, rest = divmod(atoms * splits, machine.num_sm)
-        tiles, overhead = (
-            -(-key_tiles // splits),
-            _C.WIDE_ATOM_COST
-            + (splits > 1) * _C.WIDE_PART_COST
-            + splits * (1 / 16 if is_narrow else _C.WIDE_MERGE_COST),
-        )
+        tiles = -(-key_tiles // splits)
+        merge = splits * (1 / 16 if is_narrow else _C.WIDE_MERGE_COST)
+        overhead = _C.WIDE_ATOM_COST + (splits > 1) * _C.WIDE_PART_COST + merge
 
         def wave_us(ctas: int) -> float:
             memory_us = ctas * tile_bytes / machine.bytes_per_us if is_narrow else 0

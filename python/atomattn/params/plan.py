@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from atomattn import _C
-from atomattn.params.hardware import hardware
+from atomattn.params.hardware import Hardware, hardware
 
 _MAX_BOX_ROWS = 64
 _MAX_HEAD_LANES = 4
@@ -35,7 +35,8 @@ def plan_params(spec: PlanSpec, device: torch.device) -> _C.PlanParams:
     params = _C.PlanParams()
     # Only a packed call's capacity says how long its requests are.
     mean_rows = spec.max_tokens * spec.heads_q // spec.heads_kv // max(1, spec.max_requests) * (spec.source == "packed")
-    tile, machine = choose_tile(spec.head_dim, spec.head_dim_v, mean_rows), hardware(device)
+    machine = hardware(device)
+    tile = choose_tile(machine, spec.head_dim, spec.head_dim_v, mean_rows)
     params.max_requests, params.max_tokens, params.max_columns = spec.max_requests, spec.max_tokens, spec.max_columns
     params.h_k, params.h_h_k_ratio = spec.heads_kv, spec.heads_q // spec.heads_kv
     params.d_rounded, params.dv_rounded = tile.head_dim, tile.head_dim_v
@@ -50,15 +51,15 @@ def plan_params(spec: PlanSpec, device: torch.device) -> _C.PlanParams:
     return params
 
 
-def choose_tile(head_dim: int, head_dim_v: int, rows: int) -> _C.Tile:
+def choose_tile(machine: Hardware, head_dim: int, head_dim_v: int, rows: int) -> _C.Tile:
     """The forward tile for requests of about this many rows. A taller one wastes more on short requests."""
-    return _C.forward_tile(head_dim, head_dim_v, 192 if rows >= 2048 else 128)
+    return _C.forward_tile(machine.arch, head_dim, head_dim_v, 192 if rows >= 2048 else 128)
 
 
 def paged_box_rows(page_size: int, tile: _C.Tile) -> int:
     """A TMA box lies inside one page and one tile. Boxes of under 8 keys are slower than cp.async."""
     rows = math.gcd(page_size, tile.keys, _MAX_BOX_ROWS)
-    return rows if rows >= 8 else 1
+    return rows if rows >= 8 and tile.arch == 90 else 1
 
 
 def paged_batch(cu_seqlens_q: Tensor, kv_lens: Tensor, block_table: Tensor) -> _C.Batch:

@@ -1,0 +1,186 @@
+// What a pass of backward is, whatever its schedule.
+//
+// A CTA owns some keys or some queries, and keeps their gradients in registers while the other kind streams past.
+// Either way it has two operands on each side:
+//
+//                     for the scores S    for their gradients dP
+//   keys              K                   V
+//   queries           Q                   dO
+//
+// For an owner of keys every matrix is transposed:
+//
+//   S = K Q^T    P = exp(S - LSE)    dP = V dO^T    dS = P * (dP - D)
+//   dV += P dO    dK += dS Q    dQ += dS^T K
+//
+// An owner of queries swaps the sides, and its second line is only dQ += dS K.
+#pragma once
+
+#include "atomattn/core/backward_rows.cuh"
+#include "atomattn/core/output.cuh"
+#include "atomattn/tiles.h"
+
+namespace atomattn {
+
+// What one launch computes. With kGradK and kGradQ together, the owner of the keys adds grad_q to a sum in memory.
+enum Gradients { kGradQ = 1, kGradK = 2, kGradV = 4 };
+
+template <class Element_, int kD_, int kDv_, int kGradients>
+struct BackwardPass {
+  using Element = Element_;
+  static constexpr int kD = kD_, kDv = kDv_;
+
+  static constexpr bool kOwnsKeys = kGradients != kGradQ;
+  static constexpr bool kHasScoreGradients = kGradients != kGradV;
+  static constexpr bool kHasValueGradients = kGradients & kGradV;
+  static constexpr bool kAddsQueryGradients = kOwnsKeys && (kGradients & kGradQ);
+};
+
+struct BackwardArgs : BackwardParams {
+  Walk walk;
+  ScoreRule rule;
+  int group;  // query heads for each KV head
+};
+
+// Launches D first, and then one to three passes through `Passes::launch_pass<kGradients>`.
+template <int kArch, class Element, int kD, int kDv, class Passes>
+static void launch_backward(const BackwardParams& p, const Destination& on) {
+  const auto args_of = [&](const Walk& walk, int pass) {
+    BackwardArgs args{p, walk, ScoreRule(p.scale_softmax_log2), p.h / p.h_k};
+    if (walk.draws) args.walk.draws = p.counters + pass;
+    return args;
+  };
+  launch<prepare_backward_kernel<Element, kDv>>(on, row_blocks(p), kRowThreads, 0, p);
+  if constexpr (can_fuse_backward(kArch, kD, kDv)) {
+    if (p.dq_accum_ptr) {
+      Passes::template launch_pass<kGradQ | kGradK | kGradV>(args_of(p.over_keys, 0), on);
+      return launch<finish_backward_kernel<Element, kD>>(on, row_blocks(p), kRowThreads, 0, p);
+    }
+  }
+  Passes::template launch_pass<kGradQ>(args_of(p.over_queries, 0), on);
+  if constexpr (kDv <= 128) {
+    Passes::template launch_pass<kGradK | kGradV>(args_of(p.over_keys, 1), on);
+  } else {
+    // Both gradients together would fill a thread's registers.
+    Passes::template launch_pass<kGradK>(args_of(p.over_keys, 1), on);
+    Passes::template launch_pass<kGradV>(args_of(p.over_keys, 2), on);
+  }
+}
+
+// The tiles that stream past an atom. They go from the last to the first: CTAs that share a head then start at the same
+// place whatever the mask, and find each other's tiles in L2. An owner of keys takes each tile for its whole group.
+template <class Config>
+struct Stream {
+  int remaining, first_row, head;
+  int first_head, end_head;
+
+  CUTE_DEVICE Stream(const BackwardArgs& args, const Atom& atom) {
+    const int tiles = uniform(max(1, divide_up(atom.key_end - atom.key_begin, Config::kStreamed)));
+    const int heads = Config::kOwnsKeys ? args.group : 1, own_head = uniform(atom.kv_head);
+    remaining = tiles * heads;
+    first_row = uniform(atom.key_begin) + (tiles - 1) * Config::kStreamed;
+    head = first_head = Config::kOwnsKeys ? own_head * heads : own_head / args.group;
+    end_head = first_head + heads;
+  }
+
+  CUTE_DEVICE void advance() {
+    --remaining;
+    if (!Config::kOwnsKeys || ++head == end_head) head = first_head, first_row -= Config::kStreamed;
+  }
+};
+
+template <int kCount>
+struct QueryStats {
+  float lse_log2[kCount], deltas[kCount];
+};
+
+// Queries past the sequence's end get zeros, like their rows of Q and dO, and then add nothing to any gradient.
+template <class Config>
+CUTE_DEVICE void load_stats(const BackwardArgs& args, const Request& request, const Stream<Config>& stream,
+                            QueryStats<Config::kStreamed>& stats) {
+  using Copy = cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<float>;
+  const int64_t first = query_index(args, request.batch, request.first_key + stream.first_row, stream.head);
+  CUTE_UNROLL
+  for (int block = 0; block < Config::kStreamed; block += 32) {
+    const int row = block + lane_id();
+    if (block + 32 > Config::kStreamed && row >= Config::kStreamed) continue;
+    const bool exists = stream.first_row + row < request.num_keys;
+    Copy::copy(args.softmax_lse_log2_ptr[first + row], stats.lse_log2[row], exists);
+    Copy::copy(args.dsoftmax_sum[first + row], stats.deltas[row], exists);
+  }
+}
+
+// A warp's 16 owned rows of an atom, from `first_row` on.
+template <class Config>
+struct OwnRows {
+  Accumulator<Config::kD> grad_own;  // dK or dQ
+  Accumulator<Config::kDv> grad_values;
+  Scores<RowsAsM> scores;
+  ByRow lse, deltas;
+
+  CUTE_DEVICE void begin(const BackwardArgs& args, const Atom& atom, int first_row) {
+    CUTE_UNROLL
+    for (int r = 0; r < 2; ++r) scores.keys[r] = Band::of(args.walk).visible(atom, row(atom, first_row, r));
+    clear(grad_own);
+    clear(grad_values);
+  }
+
+  CUTE_DEVICE void load_own_stats(const BackwardArgs& args, const Atom& atom, int first_row) {
+    if constexpr (!Config::kOwnsKeys) {
+      CUTE_UNROLL
+      for (int r = 0; r < 2; ++r) {
+        const int64_t index =
+            query_index(args, atom.request.batch, atom.request.first_token + row(atom, first_row, r), atom.kv_head);
+        lse.values[r] = __ldcg(args.softmax_lse_log2_ptr + index);
+        deltas.values[r] = __ldcg(args.dsoftmax_sum + index);
+      }
+    }
+  }
+
+  // The LSE and D of a tile's queries, be they owned or streamed.
+  CUTE_DEVICE auto query_stats(const QueryStats<Config::kStreamed>* streamed, int stage) const {
+    if constexpr (Config::kOwnsKeys) {
+      const int first = RowsAsM::first_column();
+      return std::pair(ByColumn{streamed[stage].lse_log2 + first}, ByColumn{streamed[stage].deltas + first});
+    } else {
+      return std::pair(lse, deltas);
+    }
+  }
+
+  CUTE_DEVICE void store(const BackwardArgs& args, const Atom& atom, int first_row) {
+    CUTE_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const int row = first_row + RowsAsM::row(r);
+      const auto target = [&](const HeadTensor& tensor) {
+        const int token = atom.request.first_token + atom.first_row + row;
+        const int head = atom.kv_head * atom.num_parts + atom.part;
+        return row < atom.num_rows ? row_of<typename Config::Element>(tensor, atom.request.batch, token, head)
+                                   : nullptr;
+      };
+      if constexpr (Config::kHasScoreGradients) {
+        store_row(RowsAsM::view(grad_own)(r, _), args.scale_softmax,
+                  target(Config::kOwnsKeys ? args.grad_k : args.grad_q), args.d);
+      }
+      if constexpr (Config::kHasValueGradients) {
+        store_row(RowsAsM::view(grad_values)(r, _), 1.f, target(args.grad_v), args.dv);
+      }
+    }
+  }
+
+ private:
+  // Rows past the atom's end stand in for its last.
+  static CUTE_DEVICE int row(const Atom& atom, int first_row, int r) {
+    return atom.first_row + min(first_row + RowsAsM::row(r), atom.num_rows - 1);
+  }
+};
+
+template <class Config>
+CUTE_DEVICE void clear_uncovered_gradients(const BackwardArgs& args) {
+  using Element = typename Config::Element;
+  for_each_uncovered(args.walk, args.walk.h_k * args.walk.num_splits, [&](int token, int head) {
+    if (Config::kHasScoreGradients)
+      clear_row(row_of<Element>(Config::kOwnsKeys ? args.grad_k : args.grad_q, 0, token, head), args.d);
+    if (Config::kHasValueGradients) clear_row(row_of<Element>(args.grad_v, 0, token, head), args.dv);
+  });
+}
+
+}  // namespace atomattn

@@ -1,0 +1,77 @@
+// A narrow atom. Each warp loads its own slices into a ring of its own, so none waits for another until the end.
+#pragma once
+
+#include "atomattn/core/keys.cuh"
+#include "atomattn/core/narrow.cuh"
+#include "atomattn/sm80/cta.cuh"
+
+namespace atomattn::sm80 {
+
+template <class Element, int kD, int kDv>
+struct NarrowTiles {
+  struct Slice {
+    SharedTile<Element, kSliceKeys, kD> keys;
+    SharedTile<Element, kSliceKeys, kDv> values;
+  };
+  static constexpr int kStages = (16 << 10) / sizeof(Slice);
+
+  SharedTile<Element, kNarrowRows, kD> queries;
+  Slice slices[kWarps][kStages];
+};
+
+template <class Element, int kD, int kDv>
+CUTE_DEVICE void run_narrow_atom(const ForwardArgs& args, const Atom& atom, NarrowTiles<Element, kD, kDv>& tiles,
+                                 int warp, int32_t& unused) {
+  constexpr int kStages = NarrowTiles<Element, kD, kDv>::kStages;
+  const NarrowTeams<kWarps> teams(uniform(atom.num_rows));
+  const int end_key = uniform(atom.key_end), step = teams.warps_per_group * kSliceKeys;
+  const auto load = [&](auto& tile, const Cache<Element>& cache, int first_key) {
+    if (first_key < end_key)
+      gather_rows<kSliceKeys>(tile, 0, cache.row_of(args, atom, first_key + lane_id() % kSliceKeys), cache.num_columns);
+    cute::cp_async_fence();
+  };
+  const auto wait_for_oldest = [] {
+    cute::cp_async_wait<2 * kStages - 1>();
+    __syncwarp();
+  };
+
+  int key = uniform(atom.key_begin) + teams.first_slice(warp) * kSliceKeys;
+  load_tile(tiles.queries, warp, args.d, [&](int row) { return query_row<Element>(args, atom, row); });
+  cute::cp_async_fence();
+  CUTE_NO_UNROLL
+  for (int stage = 0; stage < kStages; ++stage) {
+    load(tiles.slices[warp][stage].keys, Cache<Element>::keys(args), key + stage * step);
+    load(tiles.slices[warp][stage].values, Cache<Element>::values(args), key + stage * step);
+  }
+  wait_for_tiles<2 * kStages>();
+  NarrowWarp<Element, kD, kDv> own(args, atom, tiles.queries, teams.first_row(warp));
+  PagePrefetcher prefetcher;
+
+  CUTE_NO_UNROLL
+  for (unsigned count = 0; key < end_key; key += step, ++count) {
+    auto& slice = tiles.slices[warp][count % kStages];
+    const int next_key = key + kStages * step;
+    wait_for_oldest();
+    const auto products = own.multiply(slice.keys, 0);
+    __syncwarp();
+    load(slice.keys, Cache<Element>::keys(args), next_key);
+    const auto weights = own.weigh(args, products, key);
+    wait_for_oldest();
+    own.accumulate(weights, slice.values, 0);
+    __syncwarp();
+    if (warp == 0) prefetcher.advance(args, atom, next_key, step, unused);
+    load(slice.values, Cache<Element>::values(args), next_key);
+  }
+
+  using Exchange = NarrowExchange<kDv, kWarps>;
+  static_assert(sizeof(typename Exchange::Values) <= sizeof(tiles.slices));
+  const Exchange exchange{reinterpret_cast<typename Exchange::Values&>(tiles.slices),
+                          reinterpret_cast<typename Exchange::Stats&>(tiles.queries)};
+  wait_for_tiles<0>();
+  own.publish(exchange, warp);
+  __syncthreads();
+  combine_warps<Element>(args, atom, exchange, warp);
+  merge_narrow_if_last<Element, kDv, kWarps>(args, atom, warp);
+}
+
+}  // namespace atomattn::sm80
