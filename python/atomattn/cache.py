@@ -30,7 +30,7 @@ def _append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tenso
     torch.autograd.graph.increment_version((k_cache, v_cache))
 
 
-@layouts.ByLayout
+@layouts.by_layout
 def _kernel_params(_: None, *tensors: Tensor) -> _C.AppendParams | None:
     return append_params(*tensors) if _check(*tensors) == "cute" else None
 

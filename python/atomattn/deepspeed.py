@@ -71,7 +71,7 @@ def _split_heads(name: str, tensor: Tensor, head_dim: int) -> Tensor:
     return tensor.view(tokens, width // head_dim, head_dim)
 
 
-@layouts.ByLayout
+@layouts.by_layout
 def _launches(causal: bool, out: Tensor, q: Tensor, k: Tensor, v: Tensor, atoms: Tensor) -> tuple[PlanSpec, RunPlan]:
     backend = backends.choose(q.device)
     backends.check_dtype(backend, "q", q.dtype)

@@ -1,7 +1,7 @@
 """Memory layouts: what the kernels can read in place, what results look like, and a cache keyed on them."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,26 +12,26 @@ Prepared = TypeVar("Prepared")
 _MAX_LAYOUTS = 2048
 
 
-class ByLayout(Generic[Prepared]):
+def by_layout(prepare: Callable[..., Prepared]) -> Callable[..., Prepared]:
     """Remembers `prepare(options, *tensors)`, which checks and builds, for each combination of layouts."""
+    known: dict[Hashable, Prepared] = {}
 
-    def __init__(self, prepare: Callable[..., Prepared]) -> None:
-        self._prepare = prepare
-        self._known: dict[Hashable, Prepared] = {}
-
-    def __call__(self, options: Hashable, *tensors: Any) -> Prepared:
+    def find(options: Hashable, *tensors: Any) -> Prepared:
         try:
-            key = options, *[None if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in tensors]
-            return self._known[key]
+            key: tuple[Hashable, ...] = (options,)
+            for x in tensors:
+                key += (None,) if x is None else (x.shape, x.stride(), x.dtype, x.device)
+            return known[key]
         except KeyError:
             pass
         except (AttributeError, TypeError):
-            return self._prepare(options, *tensors)  # An argument has the wrong type, and the checks will name it.
-        prepared = self._prepare(options, *tensors)
-        if len(self._known) >= _MAX_LAYOUTS:
-            self._known.clear()
-        self._known[key] = prepared
+            return prepare(options, *tensors)  # An argument has the wrong type, and the checks will name it.
+        if len(known) >= _MAX_LAYOUTS:
+            known.clear()
+        known[key] = prepared = prepare(options, *tensors)
         return prepared
+
+    return find
 
 
 def has_aligned_rows(tensor: Tensor) -> bool:

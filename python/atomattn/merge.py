@@ -68,7 +68,7 @@ def _allocate(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | None
     )
 
 
-@layouts.ByLayout
+@layouts.by_layout
 def _kernel_params(parts: int, out: Tensor | None, *states: Tensor) -> _C.MergeParams | None:
     """None unless one launch of the kernel does the merge."""
     outs, lses = states[:parts], states[parts:]

@@ -169,7 +169,7 @@ def _check(options: _Options, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: 
         checks.writable("out", checks.like("out", out, q, tokens=tokens, heads=spec.heads_q, head_size=spec.head_dim_v))
 
 
-@layouts.ByLayout
+@layouts.by_layout
 def _launches(options: _Options, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor | None) -> RunPlan:
     _check(options, q, k_cache, v_cache, out)
     spec, _, backend = options

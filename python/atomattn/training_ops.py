@@ -37,7 +37,7 @@ def differentiate(grad_out: Tensor, q: Tensor, *rest: Any) -> Gradients:
     return backward(grad_out, q, *rest)
 
 
-@layouts.ByLayout
+@layouts.by_layout
 def _forward_launches(
     fields: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor, *offsets: Tensor | None
 ) -> tuple[Attend, layouts.Allocator]:
@@ -47,7 +47,7 @@ def _forward_launches(
     return prepare(Band(*fields[:4]), q, k, v, allocate.meta, sequences), allocate
 
 
-@layouts.ByLayout
+@layouts.by_layout
 def _backward_launches(
     fields: tuple[Any, ...],
     grad_out: Tensor,

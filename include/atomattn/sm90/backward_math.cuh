@@ -6,6 +6,7 @@
 
 namespace atomattn::sm90 {
 
+// Stands in for a member that a pass does not have.
 struct Absent {
   template <class... Arguments>
   explicit CUTE_DEVICE Absent(Arguments&...) {}

@@ -46,8 +46,7 @@ inline CUtensorMap make_tensor_map(const void* address, int columns, std::initia
 
 using CacheHint = cute::TMA::CacheHintSm90;
 
-// One thread calls this. A box covers every panel of the tile, from `first_row` on. `corner` is its place in the
-// extents.
+// One thread calls this. A box covers every panel of the tile, from `first_row` on. `corner` is where it starts.
 template <class Tile, class... Coordinates>
 CUTE_DEVICE void load_box_alone(Tile& tile, int first_row, const CUtensorMap& map, Barrier& full, CacheHint hint,
                                 Coordinates... corner) {

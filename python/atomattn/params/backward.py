@@ -7,7 +7,7 @@ from torch import Tensor
 from atomattn import _C
 from atomattn.params import walk
 from atomattn.params.forward import describe_maths
-from atomattn.params.hardware import hardware
+from atomattn.params.hardware import Hardware, hardware
 from atomattn.params.plan import PlanSpec, plan_params
 
 # Fusing saves two of seven products, but its sum for grad_q costs memory traffic and slows the other five. By padded
@@ -41,44 +41,30 @@ def backward_params(
     params, scratch, machine = _C.BackwardParams(), walk.Scratch(), hardware(q.device)
     tile = _C.backward_tile(machine.arch, q.shape[-1], v.shape[-1])
     params.grad_o, params.q, params.k, params.v, params.o = map(head_tensor, (grad_out, q, k, v, out))
-    (params.b, params.seqlen_q, params.h), (_, params.seqlen_k, params.h_k) = (_rows_first(x).shape[:3] for x in (q, k))
+    params.b, params.seqlen_q, params.h, _ = _rows_first(q).shape
+    _, params.seqlen_k, params.h_k, _ = _rows_first(k).shape
     describe_maths(params, q, v, tile, scale)
 
     rows = params.b * params.h * params.seqlen_q
     params.workspace = params.counters = scratch.take(256)
     params.softmax_lse_log2_ptr, params.dsoftmax_sum = scratch.take(4 * rows), scratch.take(4 * rows)
-    # The sum is as wide as the padded head. With little padding, it stays near twice the size of q.
-    fused = not deterministic and _C.can_fuse_backward(machine.arch, params.d, params.dv)
-    fused = fused and 8 * params.d >= 7 * params.d_rounded
-    fused = fused and _mean_keys(params, band, sequences) >= _FUSED_MIN_KEYS[params.d_rounded]
+    fused = not deterministic and _fusing_pays(params, machine, band, sequences)
     if fused:
         params.dq_accum_ptr = scratch.take(4 * rows * params.d_rounded)
 
-    def build(
-        over: _C.Walk, own_heads: int, own_rows: int, streamed_rows: int, band: walk.Band
-    ) -> _C.PlanParams | None:
-        over.b, over.h_k, over.total_q, over.page_size, over.h_h_k_ratio = (
-            params.b,
-            own_heads,
-            own_rows,
-            streamed_rows,
-            1,
-        )
-        over.tile_rows, over.tile_keys = tile.rows, tile.keys
+    def build(over: _C.Walk, heads: int, own_rows: int, streamed_rows: int, band: walk.Band) -> _C.PlanParams | None:
+        over.b, over.h_k, over.h_h_k_ratio = params.b, heads, 1
+        over.total_q, over.page_size, over.tile_rows, over.tile_keys = own_rows, streamed_rows, tile.rows, tile.keys
         walk.derive_atoms(over, band)
-        lengths = walk.sample_key_tiles(over)
-        # Uneven atoms balance only from two waves on. A part has at least two tiles.
-        waves = 1 if min(lengths) == max(lengths) and sequences is None else 2
-        splits = max(1, min(waves * machine.num_sm // over.num_atoms, max(lengths) // (sequences or 1) // 2))
+        splits = _choose_splits(over, machine, sequences)
         if sequences is None:
-            head_bytes = 2 * streamed_rows * (params.d + params.dv) * (1 + fused) * params.h // own_heads
+            head_bytes = 2 * streamed_rows * (params.d + params.dv) * (1 + fused) * params.h // heads
             over.draws = params.counters if walk.spread(over, machine, splits, head_bytes) else 0
             return None
-        spec = PlanSpec(
-            "packed", sequences, own_rows, 0, own_heads, own_heads, params.d, params.dv, streamed_rows, *band[:3]
-        )
+        spec = PlanSpec("packed", sequences, own_rows, 0, heads, heads, params.d, params.dv, streamed_rows, *band[:3])
         plan = plan_params(spec, q.device)
-        plan.tile_rows, plan.tile_keys, plan.fixed_parts, over.num_splits = tile.rows, tile.keys, splits, splits
+        plan.tile_rows, plan.tile_keys = tile.rows, tile.keys
+        plan.fixed_parts = over.num_splits = splits
         plan.workspace = scratch.take(_C.Workspace(plan).bytes)
         walk.follow_plan(over, plan)
         return plan
@@ -100,11 +86,20 @@ def _rows_first(tensor: Tensor) -> Tensor:
     return tensor.transpose(1, 2) if tensor.dim() == 4 else tensor[None]
 
 
-def _mean_keys(params: _C.BackwardParams, band: walk.Band, sequences: int | None) -> float:
-    """About how many keys a query sees."""
+def _fusing_pays(params: _C.BackwardParams, machine: Hardware, band: walk.Band, sequences: int | None) -> bool:
+    # The sum is as wide as the padded head. With little padding, it stays near twice the size of q.
+    if not _C.can_fuse_backward(machine.arch, params.d, params.dv) or 8 * params.d < 7 * params.d_rounded:
+        return False
     queries, keys = params.seqlen_q / (sequences or 1), params.seqlen_k / (sequences or 1)
-    middle = (keys - queries if band.offset is None else band.offset) + queries / 2
+    middle_position = (keys - queries if band.offset is None else band.offset) + queries / 2
     right = 0 if band.causal else band.right
-    return float(
-        (keys if right < 0 else min(keys, middle + right)) - (0 if band.left < 0 else max(0, middle - band.left))
-    )
+    first = 0 if band.left < 0 else max(0, middle_position - band.left)
+    end = keys if right < 0 else min(keys, middle_position + right)
+    return bool(end - first >= _FUSED_MIN_KEYS[params.d_rounded])
+
+
+def _choose_splits(over: _C.Walk, machine: Hardware, sequences: int | None) -> int:
+    """Enough parts to fill the SMs, of at least two tiles each. Uneven atoms balance only from two waves on."""
+    lengths = walk.sample_key_tiles(over)
+    waves = 1 if min(lengths) == max(lengths) and sequences is None else 2
+    return int(max(1, min(waves * machine.num_sm // over.num_atoms, max(lengths) // (sequences or 1) // 2)))
