@@ -12,6 +12,8 @@ pybind11_add_module(_C NO_EXTRAS cpp/module.cpp cpp/bind_attention.cpp cpp/bind_
 target_include_directories(_C PRIVATE include cpp)
 target_compile_options(_C PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>)
 install(TARGETS _C DESTINATION atomattn)
+install(DIRECTORY include DESTINATION atomattn)
+install(FILES cpp/atomattn-config.cmake DESTINATION atomattn/cmake)
 
 if(ATOMATTN_ARCHS)
   include(cpp/kernels.cmake)

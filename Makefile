@@ -1,8 +1,9 @@
-# `make demo`, `make test` and `make lint` each set up all they need in .venv.
+# `make demo`, `make test`, `make lint` and `make wheel` each set up all they need in .venv.
 PYTHON ?= python3
 # The release that the project's own checks run on. Any from 2.11 on works: make test TORCH=torch==2.11.0
 TORCH ?= torch==2.13.0
-export ATOMATTN_ARCHS ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo native || echo none)
+DIST ?= dist
+demo test: export ATOMATTN_ARCHS ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo native || echo none)
 
 BIN := .venv/bin
 # Outside an isolated environment the build folder stays valid, so only what has changed is compiled again.
@@ -11,7 +12,7 @@ define build
 	$(BIN)/pip install --quiet --no-build-isolation --editable '$(1)'
 endef
 
-.PHONY: demo test lint clean
+.PHONY: demo test lint wheel clean
 
 demo: .venv/ready
 	$(call build,.)
@@ -26,14 +27,25 @@ lint: .venv/ready
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	find cpp include -name '*.h' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.cu' | xargs $(BIN)/clang-format --dry-run --Werror
+	find cpp examples include -name '*.h' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.cu' | xargs $(BIN)/clang-format --dry-run --Werror
+
+# auditwheel turns the plain linux wheel into a manylinux one, and looks for patchelf on PATH.
+wheel: .venv/created
+	$(BIN)/pip install --quiet --group wheel
+	rm -f $(DIST)/*-linux_*.whl
+	$(BIN)/python -m build --sdist --wheel --outdir $(DIST) $(BUILD_FLAGS)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/auditwheel repair --wheel-dir $(DIST) $(DIST)/*-linux_*.whl
+	rm $(DIST)/*-linux_*.whl
 
 clean:
 	rm -rf .venv build dist
 
-.venv/ready: pyproject.toml Makefile
+.venv/created:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet 'pip>=25.1'
+	touch $@
+
+.venv/ready: .venv/created pyproject.toml Makefile
 	$(BIN)/pip install '$(TORCH)' --group build --group test
 	$(BIN)/pip install --no-deps --group headers
 	touch $@

@@ -13,8 +13,19 @@ set(filter "$ENV{ATOMATTN_KERNELS}")
 find_program(CMAKE_CUDA_COMPILER NAMES $ENV{CUDACXX} nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda
              PATH_SUFFIXES bin)
 if(NOT CMAKE_CUDA_COMPILER)
-  message(FATAL_ERROR "The kernels need nvcc, which was not found. Install the CUDA toolkit and put nvcc on PATH or "
-                      "set CUDA_HOME, or build without kernels by setting ATOMATTN_ARCHS=none.")
+  # NVIDIA's Python packages, which build_backend.py asks for in this case.
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+            "import importlib.metadata as m; print(m.distribution('nvidia-cuda-nvcc').locate_file('nvidia/cu13'))"
+    OUTPUT_VARIABLE toolkit OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  if(NOT toolkit)
+    message(FATAL_ERROR "The kernels need nvcc, which was not found. Put it on PATH, set CUDA_HOME, build with "
+                        "isolation so that it is downloaded, or build without kernels by setting ATOMATTN_ARCHS=none.")
+  endif()
+  set(CMAKE_CUDA_COMPILER ${toolkit}/bin/nvcc CACHE FILEPATH "" FORCE)
+  # The packages have no links: neither lib64, where nvcc looks, nor libcudart.so, which CMake looks for.
+  set(ENV{LIBRARY_PATH} "${toolkit}/lib:$ENV{LIBRARY_PATH}")
+  set(CUDA_CUDART ${toolkit}/lib/libcudart.so.13 CACHE FILEPATH "")
 endif()
 enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
