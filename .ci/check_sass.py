@@ -1,6 +1,7 @@
 """Prints each kernel's registers and math loops, and fails if a math loop touches local memory.
 
-A math loop is a loop that holds tensor-core instructions and no other such loop.
+A math loop is a loop that holds tensor-core instructions and no other such loop. An attention kernel also fails if it
+lacks the tensor-core instruction of its architecture.
 """
 
 import argparse
@@ -15,7 +16,9 @@ from typing import NamedTuple
 
 import networkx
 
-MATH = {"HGMMA", "HMMA"}
+MATH_OF_ARCH = {"sm_80": "HMMA", "sm_90a": "HGMMA"}
+MATH = set(MATH_OF_ARCH.values())
+ATTENTION = re.compile(r"\b(forward|backward)_kernel\b")
 LOCAL = {"LDL", "STL"}
 INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@\S+\s+)?([A-Z0-9_]+)\S*?(?:\s+([^;]*?))?\s*;")
 
@@ -84,11 +87,13 @@ def check(kernel: Kernel) -> bool:
     ]
     # Math outside every loop would mean that the branches were misread, and that nothing was checked.
     missed = kernel.count(MATH, kernel.code) and not loops
-    passed = not missed and not any(kernel.count(LOCAL, loop) for loop in loops)
+    lacks_math = ATTENTION.search(kernel.name) and not kernel.count({MATH_OF_ARCH[kernel.arch]}, kernel.code)
+    passed = not missed and not lacks_math and not any(kernel.count(LOCAL, loop) for loop in loops)
     print(
         f"{'ok  ' if passed else 'FAIL'} {kernel.arch} {kernel.name}: {kernel.registers} registers, "
         f"{len(kernel.code)} instructions ({kernel.count(LOCAL, kernel.code)} local); "
         f"math loops: {', '.join(described) or 'none found'}"
+        + (f"; no {MATH_OF_ARCH[kernel.arch]}" if lacks_math else "")
     )
     return passed
 
@@ -96,9 +101,10 @@ def check(kernel: Kernel) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binaries", nargs="+", help="shared libraries or object files")
-    results = [check(kernel) for path in parser.parse_args().binaries for kernel in read_kernels(path)]
-    if not results:
-        sys.exit("no kernels were found")
+    kernels = [kernel for path in parser.parse_args().binaries for kernel in read_kernels(path)]
+    results = [check(kernel) for kernel in kernels]
+    if not any(ATTENTION.search(kernel.name) for kernel in kernels):
+        sys.exit("no attention kernels were found")
     if not all(results):
         sys.exit(f"{results.count(False)} of {len(results)} kernels failed")
 
