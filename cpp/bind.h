@@ -9,6 +9,7 @@
 namespace atomattn {
 
 void bind_attention(pybind11::module_& module);
+void bind_layouts(pybind11::module_& module);
 void bind_ops(pybind11::module_& module);
 
 template <class Class, class Struct, class Field>

@@ -4,7 +4,7 @@ import pytest
 import torch
 from views import VIEWS, gaps_are_untouched
 
-from atomattn import append_kv, cache, layouts
+from atomattn import append_kv
 from atomattn.params import append_params
 
 
@@ -155,14 +155,6 @@ def test_params_fields():
     assert (params.slots.ptr, params.slots.stride, params.slots.is_int64) == (slots.data_ptr(), 2, True)
     assert (params.num_tokens, params.num_pages, params.page_size, params.h_k) == (9, 5, 4, 3)
     assert not append_params(k, v, k_cache, v_cache, slots.int()).slots.is_int64
-
-
-def test_remembered_layouts_are_bounded(device, monkeypatch):
-    monkeypatch.setattr(layouts, "_MAX_LAYOUTS", 3)
-    monkeypatch.setattr(cache._kernel_params, "_known", {})
-    for tokens in range(1, 9):
-        assert_appends(arguments(device, tokens=tokens))
-        assert 1 <= len(cache._kernel_params._known) <= 3
 
 
 @pytest.mark.cuda

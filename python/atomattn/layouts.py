@@ -6,10 +6,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from atomattn import _C
+
 Prepared = TypeVar("Prepared")
 
 # A model's layers share one layout, which changes with each step's number of tokens.
 _MAX_LAYOUTS = 2048
+
+_read_layouts = _C.layout_reader(Tensor.__dlpack_c_exchange_api__)
 
 
 def by_layout(prepare: Callable[..., Prepared]) -> Callable[..., Prepared]:
@@ -18,13 +22,11 @@ def by_layout(prepare: Callable[..., Prepared]) -> Callable[..., Prepared]:
 
     def find(options: Hashable, *tensors: Any) -> Prepared:
         try:
-            key: tuple[Hashable, ...] = (options,)
-            for x in tensors:
-                key += (None,) if x is None else (x.shape, x.stride(), x.dtype, x.device)
+            key = options, _read_layouts(tensors)
             return known[key]
         except KeyError:
             pass
-        except (AttributeError, TypeError):
+        except TypeError:
             return prepare(options, *tensors)  # An argument has the wrong type, and the checks will name it.
         if len(known) >= _MAX_LAYOUTS:
             known.clear()
