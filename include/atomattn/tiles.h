@@ -14,12 +14,12 @@ inline constexpr Tile kForwardTiles[] = {
     // Small heads spend longer on exponentials than on products, so a third warpgroup pays where rows are plenty.
     {90, 64, 64, 192, 96},
     {90, 64, 64, 128, 128}, {90, 128, 128, 128, 128}, {90, 192, 128, 128, 128}, {90, 192, 192, 128, 96}, {90, 256, 256, 128, 80},
-    {80, 64, 64, 128, 64},  {80, 128, 128, 128, 64},  {80, 192, 128, 64, 64},   {80, 192, 192, 64, 64},  {80, 256, 256, 64, 32}};
+    {80, 64, 64, 128, 64},  {80, 128, 128, 128, 64},  {80, 192, 128, 64, 64},   {80, 192, 192, 64, 64},  {80, 256, 256, 64, 64}};
 
 // In backward a CTA owns `rows` keys or queries, and the other kind streams past in tiles of about `keys`.
 inline constexpr Tile kBackwardTiles[] = {
     {90, 64, 64, 128, 128}, {90, 128, 128, 128, 64}, {90, 192, 128, 128, 64}, {90, 192, 192, 128, 64}, {90, 256, 256, 128, 64},
-    {80, 64, 64, 64, 64},   {80, 128, 128, 64, 32},  {80, 192, 128, 64, 32},  {80, 192, 192, 64, 32},  {80, 256, 256, 64, 16}};
+    {80, 64, 64, 64, 128},  {80, 128, 128, 64, 64},  {80, 192, 128, 64, 32},  {80, 192, 192, 64, 32},  {80, 256, 256, 64, 16}};
 // clang-format on
 
 // The first tile that holds these head sizes, or all zeros.
