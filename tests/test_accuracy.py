@@ -74,7 +74,9 @@ def test_passes_a_rounding_error_in_a_gradient_that_cancels(problem):
 @pytest.mark.parametrize("name", ["dq", "dk", "dv"])
 def test_catches_one_wrong_row_of_a_gradient(problem, name, row):
     results = ideal_results(problem)
-    getattr(results, name)[0, 1, row] *= 1.25
+    # A row of two terms can cancel in some heads, and scaling it there adds less error than rounding does.
+    heads = getattr(results, name)[0, :, row]
+    heads[heads.float().norm(dim=-1).argmax()] *= 1.25
     with pytest.raises(AssertionError, match=f"{name}.*far off"):
         problem.check(results)
 
