@@ -8,7 +8,9 @@
 
 namespace atomattn {
 
-void bind_attention(pybind11::module_& module);
+void bind_params(pybind11::module_& module);
+void bind_atoms(pybind11::module_& module);
+void bind_launches(pybind11::module_& module);
 void bind_layouts(pybind11::module_& module);
 void bind_ops(pybind11::module_& module);
 

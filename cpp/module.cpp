@@ -16,7 +16,9 @@ static void bind_int_vector(pybind11::module_& module) {
 
 PYBIND11_MODULE(_C, module) {
   atomattn::bind_int_vector(module);
-  atomattn::bind_attention(module);
+  atomattn::bind_params(module);
+  atomattn::bind_atoms(module);
+  atomattn::bind_launches(module);
   atomattn::bind_layouts(module);
   atomattn::bind_ops(module);
 #ifdef ATOMATTN_ARCHS

@@ -1,0 +1,66 @@
+// Launches of the planner and of the attention kernels.
+#include <pybind11/stl.h>
+
+#include <numbers>
+
+#include "atomattn/plan/on_host.h"
+#include "bind.h"
+#include "launchers.h"
+#include "registry.h"
+
+namespace py = pybind11;
+
+namespace atomattn {
+namespace {
+
+// Follows a workspace that has moved by `distance` bytes.
+template <class... T>
+void move_pointers(uintptr_t distance, T*&... pointers) {
+  ((pointers = pointers ? reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(pointers) + distance) : nullptr), ...);
+}
+
+template <class... T>
+void set_pointers(const std::array<uintptr_t, sizeof...(T)>& addresses, T*&... pointers) {
+  int index = 0;
+  ((pointers = reinterpret_cast<T*>(addresses[index++])), ...);
+}
+
+template <class Params>
+void launch_scaled(Params& params, double scale, int arch, int device, uintptr_t stream) {
+  params.scale_softmax = float(scale);
+  params.scale_softmax_log2 = float(scale * std::numbers::log2e);
+  launch_kernel(params, arch, device, stream);
+}
+
+// Params are built once for each layout. A call brings only what changes, into its own copy of them.
+
+void forward(ForwardParams p, const std::array<uintptr_t, 5>& tensors, uintptr_t workspace, double scale, int arch,
+             int device, uintptr_t stream) {
+  set_pointers(tensors, p.q_ptr, p.k_ptr, p.v_ptr, p.o_ptr, p.softmax_lse_ptr);
+  move_pointers(workspace - reinterpret_cast<uintptr_t>(p.workspace), p.atoms, p.schedule, p.block_table, p.covered,
+                p.draws, p.oaccum_ptr, p.partial_stats, p.arrivals);
+  launch_scaled(p, scale, arch, device, stream);
+}
+
+void backward(BackwardParams p, const std::array<uintptr_t, 10>& tensors, uintptr_t workspace, double scale, int arch,
+              int device, uintptr_t stream) {
+  set_pointers(tensors, p.grad_o.ptr, p.q.ptr, p.k.ptr, p.v.ptr, p.o.ptr, p.grad_q.ptr, p.grad_k.ptr, p.grad_v.ptr,
+               p.softmax_lse_ptr, p.grad_lse_ptr);
+  const uintptr_t distance = workspace - reinterpret_cast<uintptr_t>(p.workspace);
+  move_pointers(distance, p.softmax_lse_log2_ptr, p.dsoftmax_sum, p.dq_accum_ptr, p.counters);
+  for (Walk* walk : {&p.over_keys, &p.over_queries})
+    move_pointers(distance, walk->atoms, walk->schedule, walk->covered, walk->draws);
+  launch_scaled(p, scale, arch, device, stream);
+}
+
+}  // namespace
+
+void bind_launches(py::module_& module) {
+  module.def("forward", &forward).def("backward", &backward);
+  module.def("plan_on_host", &plan::plan_on_host);
+#ifdef ATOMATTN_ARCHS
+  module.def("plan_on_device", &plan_on_device);
+#endif
+}
+
+}  // namespace atomattn

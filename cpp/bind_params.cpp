@@ -1,0 +1,93 @@
+// The structs that Python fills, and the constants that its builders share with the planner.
+#include "atomattn/plan/strategy.h"
+#include "atomattn/tiles.h"
+#include "bind.h"
+
+namespace py = pybind11;
+
+namespace atomattn {
+namespace {
+
+void bind_kernel_params(py::module_& module) {
+  auto walk = bind_struct<Walk>(module, "Walk");
+#define FIELD(name) ATOMATTN_FIELD(walk, name)
+  FIELD(b), FIELD(total_q), FIELD(h_k), FIELD(h_h_k_ratio), FIELD(is_paged), FIELD(page_size), FIELD(box_rows);
+  FIELD(tile_rows), FIELD(tile_keys), FIELD(window_size_left), FIELD(window_size_right), FIELD(is_causal);
+  FIELD(num_sm), FIELD(atoms), FIELD(num_atoms), FIELD(schedule), FIELD(covered), FIELD(causal_offset);
+  FIELD(num_splits), FIELD(partial_stride), FIELD(last_heads), FIELD(draws);
+#undef FIELD
+
+  auto forward = py::class_<ForwardParams, Walk>(module, "ForwardParams").def(py::init<>());
+#define FIELD(name) ATOMATTN_FIELD(forward, name)
+  FIELD(q_ptr), FIELD(q_batch_stride), FIELD(q_row_stride), FIELD(q_head_stride);
+  FIELD(k_ptr), FIELD(k_batch_stride), FIELD(k_row_stride), FIELD(k_head_stride);
+  FIELD(v_ptr), FIELD(v_batch_stride), FIELD(v_row_stride), FIELD(v_head_stride);
+  FIELD(o_ptr), FIELD(o_batch_stride), FIELD(o_row_stride), FIELD(o_head_stride);
+  FIELD(softmax_lse_ptr), FIELD(h), FIELD(num_pages), FIELD(d), FIELD(d_rounded), FIELD(dv), FIELD(dv_rounded);
+  FIELD(scale_softmax), FIELD(scale_softmax_log2), FIELD(is_bf16), FIELD(workspace), FIELD(block_table);
+  FIELD(oaccum_ptr), FIELD(partial_stats), FIELD(arrivals), FIELD(num_counters);
+#undef FIELD
+
+  auto tensor = bind_struct<HeadTensor>(module, "HeadTensor");
+#define FIELD(name) ATOMATTN_FIELD(tensor, name)
+  FIELD(ptr), FIELD(batch_stride), FIELD(row_stride), FIELD(head_stride);
+#undef FIELD
+
+  auto backward = bind_struct<BackwardParams>(module, "BackwardParams");
+#define FIELD(name) ATOMATTN_FIELD(backward, name)
+  FIELD(q), FIELD(k), FIELD(v), FIELD(o), FIELD(grad_o), FIELD(grad_q), FIELD(grad_k), FIELD(grad_v);
+  FIELD(softmax_lse_ptr), FIELD(grad_lse_ptr), FIELD(b), FIELD(seqlen_q), FIELD(seqlen_k), FIELD(h), FIELD(h_k);
+  FIELD(d), FIELD(d_rounded), FIELD(dv), FIELD(dv_rounded), FIELD(scale_softmax), FIELD(scale_softmax_log2);
+  FIELD(is_bf16), FIELD(over_keys), FIELD(over_queries), FIELD(workspace), FIELD(softmax_lse_log2_ptr);
+  FIELD(dsoftmax_sum), FIELD(dq_accum_ptr), FIELD(counters);
+#undef FIELD
+
+  auto tile = py::class_<Tile>(module, "Tile");
+#define FIELD(name) ATOMATTN_FIELD(tile, name)
+  FIELD(arch), FIELD(head_dim), FIELD(head_dim_v), FIELD(rows), FIELD(keys);
+#undef FIELD
+  module.def("forward_tile", &forward_tile).def("backward_tile", &backward_tile);
+  module.def("can_fuse_backward", &can_fuse_backward);
+}
+
+void bind_plan_params(py::module_& module) {
+  auto rates = py::class_<Rates>(module, "Rates");
+#define FIELD(name) ATOMATTN_FIELD(rates, name)
+  FIELD(sm_flops_per_us), FIELD(sm_bytes_per_us), FIELD(bytes_per_us);
+#undef FIELD
+
+  auto params = bind_struct<PlanParams>(module, "PlanParams");
+#define FIELD(name) ATOMATTN_FIELD(params, name)
+  FIELD(max_requests), FIELD(max_tokens), FIELD(max_columns), FIELD(h_k), FIELD(h_h_k_ratio);
+  FIELD(is_paged), FIELD(d_rounded), FIELD(dv_rounded), FIELD(page_size), FIELD(box_rows), FIELD(tile_rows),
+      FIELD(tile_keys);
+  FIELD(window_size_left), FIELD(window_size_right), FIELD(is_causal), FIELD(fixed_parts), FIELD(head_lanes),
+      FIELD(num_sm), FIELD(rates), FIELD(workspace);
+#undef FIELD
+
+  auto batch = bind_struct<Batch>(module, "Batch");
+#define FIELD(name) ATOMATTN_FIELD(batch, name)
+  FIELD(num_requests), FIELD(cu_seqlens_q), FIELD(kv_lens), FIELD(block_table), FIELD(block_table_row_stride);
+  FIELD(num_columns), FIELD(cu_seqlens_k), FIELD(deepspeed_atoms);
+#undef FIELD
+
+  auto workspace = py::class_<plan::Workspace>(module, "Workspace").def(py::init<const PlanParams&>());
+#define FIELD(name) ATOMATTN_FIELD(workspace, name)
+  FIELD(bytes), FIELD(max_atoms), FIELD(schedule), FIELD(atoms), FIELD(covered), FIELD(arrivals);
+  FIELD(block_table), FIELD(partial_stats), FIELD(partial_out);
+#undef FIELD
+}
+
+}  // namespace
+
+void bind_params(py::module_& module) {
+  bind_kernel_params(module);
+  bind_plan_params(module);
+  module.attr("WIDE_ATOM_COST") = plan::kWideAtomCost;
+  module.attr("WIDE_PART_COST") = plan::kWidePartCost;
+  module.attr("WIDE_MERGE_COST") = plan::kWideMergeCost;
+  module.attr("NARROW_ROWS") = kNarrowRows;
+  module.attr("MAX_MATH_WARPS") = plan::kMaxMathWarps;
+}
+
+}  // namespace atomattn
