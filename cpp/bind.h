@@ -27,9 +27,9 @@ void bind_field(Class& binding, const char* name, Field Struct::* field) {
 }
 
 // A struct that Python creates zeroed, or as a copy of another.
-template <class Struct>
-pybind11::class_<Struct> bind_struct(pybind11::module_& module, const char* name) {
-  return pybind11::class_<Struct>(module, name).def(pybind11::init<>()).def(pybind11::init<const Struct&>());
+template <class Struct, class... Base>
+pybind11::class_<Struct, Base...> bind_struct(pybind11::module_& module, const char* name) {
+  return pybind11::class_<Struct, Base...>(module, name).def(pybind11::init<>()).def(pybind11::init<const Struct&>());
 }
 
 }  // namespace atomattn

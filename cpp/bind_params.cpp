@@ -9,10 +9,17 @@ namespace atomattn {
 namespace {
 
 void bind_kernel_params(py::module_& module) {
-  auto walk = bind_struct<Walk>(module, "Walk");
+  auto band = py::class_<BandParams>(module, "BandParams");
+#define FIELD(name) ATOMATTN_FIELD(band, name)
+  FIELD(window_size_left), FIELD(window_size_right), FIELD(attention_chunk), FIELD(key_alignment), FIELD(is_causal);
+  FIELD(is_mirrored);
+#undef FIELD
+  band.def("copy_band", [](BandParams& self, const BandParams& other) { self = other; });
+
+  auto walk = bind_struct<Walk, BandParams>(module, "Walk");
 #define FIELD(name) ATOMATTN_FIELD(walk, name)
   FIELD(b), FIELD(total_q), FIELD(h_k), FIELD(h_h_k_ratio), FIELD(is_paged), FIELD(page_size), FIELD(box_rows);
-  FIELD(tile_rows), FIELD(tile_keys), FIELD(window_size_left), FIELD(window_size_right), FIELD(is_causal);
+  FIELD(tile_rows), FIELD(tile_keys);
   FIELD(num_sm), FIELD(atoms), FIELD(num_atoms), FIELD(schedule), FIELD(covered), FIELD(causal_offset);
   FIELD(num_splits), FIELD(partial_stride), FIELD(last_heads), FIELD(draws);
 #undef FIELD
@@ -56,13 +63,12 @@ void bind_plan_params(py::module_& module) {
   FIELD(sm_flops_per_us), FIELD(sm_bytes_per_us), FIELD(bytes_per_us);
 #undef FIELD
 
-  auto params = bind_struct<PlanParams>(module, "PlanParams");
+  auto params = bind_struct<PlanParams, BandParams>(module, "PlanParams");
 #define FIELD(name) ATOMATTN_FIELD(params, name)
   FIELD(max_requests), FIELD(max_tokens), FIELD(max_columns), FIELD(h_k), FIELD(h_h_k_ratio);
   FIELD(is_paged), FIELD(d_rounded), FIELD(dv_rounded), FIELD(page_size), FIELD(box_rows), FIELD(tile_rows),
       FIELD(tile_keys);
-  FIELD(window_size_left), FIELD(window_size_right), FIELD(is_causal), FIELD(fixed_parts), FIELD(head_lanes),
-      FIELD(num_sm), FIELD(rates), FIELD(workspace);
+  FIELD(fixed_parts), FIELD(head_lanes), FIELD(num_sm), FIELD(rates), FIELD(workspace);
 #undef FIELD
 
   auto batch = bind_struct<Batch>(module, "Batch");

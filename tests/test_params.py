@@ -9,7 +9,7 @@ from atomattn import _C, params
 from atomattn.params import Band, PlanSpec
 
 CPU = torch.device("cpu")
-SPEC = PlanSpec("table", 3, 50, 9, 12, 4, 136, 72, 48, False, 100, 7)
+SPEC = PlanSpec("table", 3, 50, 9, 12, 4, 136, 72, 48, False, 100, 7, chunk=64)
 
 
 def fields_of(struct):
@@ -31,6 +31,7 @@ def test_plan_params():
         **{"d_rounded": 192, "dv_rounded": 128, "tile_rows": 128, "tile_keys": 128},
         **{"is_paged": True, "page_size": 48, "box_rows": 16},
         **{"is_causal": False, "window_size_left": 100, "window_size_right": 7, "num_sm": 16, "workspace": 0},
+        **{"attention_chunk": 64, "key_alignment": 16, "is_mirrored": False},
         **{"fixed_parts": 0, "head_lanes": 4},
     }
 
@@ -58,6 +59,7 @@ def test_forward_params():
         **{"is_paged": True, "num_pages": 5, "page_size": 48, "box_rows": 16, "is_bf16": True},
         **{"scale_softmax": 0.25, "scale_softmax_log2": pytest.approx(0.25 / math.log(2))},
         **{"is_causal": False, "window_size_left": 100, "window_size_right": 7},
+        **{"attention_chunk": 64, "key_alignment": 16, "is_mirrored": False},
         **{"workspace": 1 << 40, "schedule": 1 << 40, "atoms": layout.atoms, "num_atoms": layout.max_atoms},
         **{"block_table": layout.block_table, "covered": layout.covered, "arrivals": layout.arrivals},
         **{"oaccum_ptr": layout.partial_out, "partial_stats": layout.partial_stats, "num_sm": 16},
@@ -115,7 +117,7 @@ def test_dense_params_draw_uneven_atoms():
         **{"b": 3, "total_q": 500, "h_k": 4, "h_h_k_ratio": 2, "page_size": 700, "box_rows": 128},
         **{"tile_rows": 128, "tile_keys": 128, "window_size_left": 600, "window_size_right": -1, "is_causal": True},
         **{"num_sm": 16, "num_atoms": 3 * 4 * 8, "causal_offset": 200, "num_splits": 1, "partial_stride": 128},
-        **{"last_heads": 3, "draws": built.workspace},
+        **{"last_heads": 3, "key_alignment": 1, "draws": built.workspace},
     }
 
 
@@ -144,13 +146,14 @@ def test_backward_params():
     assert not any(any(fields_of(fields.pop(f"grad_{name}")).values()) for name in "qkv")
 
     shared = {"b": 3, "h_h_k_ratio": 1, "tile_rows": 128, "tile_keys": 64, "num_sm": 16, "num_splits": 1, "draws": 256}
+    shared["key_alignment"] = 1
     assert walk_of(fields.pop("over_queries")) == shared | {
         **{"total_q": 500, "page_size": 700, "h_k": 8, "num_atoms": 3 * 8 * 4, "last_heads": 6},
         **{"is_causal": True, "window_size_left": 300, "window_size_right": 9, "causal_offset": 40},
     }
     assert walk_of(fields.pop("over_keys")) == shared | {
         **{"total_q": 700, "page_size": 500, "h_k": 4, "num_atoms": 3 * 4 * 6, "last_heads": 4},
-        **{"window_size_right": 300, "causal_offset": -40},
+        **{"window_size_right": 300, "causal_offset": -40, "is_mirrored": True},
     }
     stats_bytes = math.ceil(4 * 3 * 8 * 500 / 256) * 256
     assert (size, plans) == (256 + 2 * stats_bytes, [None, None])

@@ -35,6 +35,7 @@ def random_batch(seed):
         causal=rng.random() < 0.7,
         window_left=rng.choice([-1, -1, 0, 127, 2000]),
         window_right=rng.choice([-1, -1, 0, 50]),
+        chunk=rng.choice([0, 0, 0, 1, 100, 8192]),
     )
     return spec, q_lens, kv_lens
 
@@ -73,7 +74,11 @@ def offsets_of(q_lens):
 def visible(spec, position, num_keys):
     right = 0 if spec.causal else spec.window_right
     begin = 0 if spec.window_left < 0 else max(0, position - spec.window_left)
-    return range(begin, num_keys if right < 0 else min(num_keys, position + right + 1))
+    end = num_keys if right < 0 else min(num_keys, position + right + 1)
+    if spec.chunk:
+        start = position // spec.chunk * spec.chunk
+        begin, end = max(begin, start), min(end, start + spec.chunk)
+    return range(begin, end)
 
 
 def parts_by_rows(atoms):

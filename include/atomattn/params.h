@@ -6,16 +6,23 @@
 
 namespace atomattn {
 
+// Which keys a query sees. core/band.h applies it.
+struct BandParams {
+  int32_t window_size_left, window_size_right;  // -1 is open
+  int32_t attention_chunk;                      // 0 is off
+  int32_t key_alignment;  // an atom's first key tile starts at a multiple of this; a power of two in backward
+  bool is_causal;
+  bool is_mirrored;  // queries and keys have swapped sides
+};
+
 // How a launch's work is cut into atoms, and where its CTAs find them.
-struct Walk {
+struct Walk : BandParams {
   int32_t b, total_q;  // the extents of q; b is 1 unless q is dense
   int32_t h_k, h_h_k_ratio;
   bool is_paged;
   int32_t page_size;  // contiguous keys are one long page
   int32_t box_rows;   // keys in one TMA box, or 1 to load without TMA
   int32_t tile_rows, tile_keys;
-  int32_t window_size_left, window_size_right;  // -1 is open
-  bool is_causal;
   int32_t num_sm;  // CTAs to launch
 
   // A plan. Its live counts are in the schedule, and num_atoms is its capacity.
@@ -110,15 +117,13 @@ struct Rates {
 };
 
 // What stays the same for a plan's lifetime.
-struct PlanParams {
+struct PlanParams : BandParams {
   int32_t max_requests, max_tokens, max_columns;
   int32_t h_k, h_h_k_ratio;
   int32_t d_rounded, dv_rounded;
   bool is_paged;
   int32_t page_size, box_rows;  // packed keys are one page
   int32_t tile_rows, tile_keys;
-  int32_t window_size_left, window_size_right;
-  bool is_causal;
   // If positive, every request is cut as a wide one, into this many parts that the kernel does not merge.
   int32_t fixed_parts;
   int32_t head_lanes;  // neighbouring KV heads whose narrow atoms run side by side; it divides h_k

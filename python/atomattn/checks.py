@@ -109,6 +109,11 @@ def window(value: Sequence[int] | None) -> Window:
     return min(left, 2 * MAX_LENGTH), min(right, 2 * MAX_LENGTH)
 
 
+def chunk(value: int | None) -> int:
+    """The chunk's size, with 0 for none."""
+    return 0 if value is None else min(whole("chunk", value, 1, None), 2 * MAX_LENGTH)
+
+
 def scale(name: str, value: float | None, head_dim: int) -> float:
     if value is None:
         return float(head_dim**-0.5)

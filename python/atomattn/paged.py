@@ -56,6 +56,7 @@ def plan(
     head_dim_v: int | None = None,
     causal: bool = True,
     window: Sequence[int] | None = None,
+    chunk: int | None = None,
     backend: str | None = None,
 ) -> Plan:
     """Cuts a batch into atoms, on the device that holds its metadata.
@@ -77,6 +78,7 @@ def plan(
         checks.whole("page_size", page_size, 1),
         checks.flag("causal", causal),
         *checks.window(window),
+        chunk=checks.chunk(chunk),
     )
     checks.head_ratio(spec.heads_q, spec.heads_kv)
     planning.check_limits(spec)

@@ -74,10 +74,11 @@ struct Stream {
   int first_head, end_head;
 
   CUTE_DEVICE Stream(const BackwardArgs& args, const Atom& atom) {
-    const int tiles = uniform(max(1, divide_up(atom.key_end - atom.key_begin, Config::kStreamed)));
+    const int begin = atom.key_begin & -args.walk.key_alignment;
+    const int tiles = uniform(max(1, divide_up(atom.key_end - begin, Config::kStreamed)));
     const int heads = Config::kOwnsKeys ? args.group : 1, own_head = uniform(atom.kv_head);
     remaining = tiles * heads;
-    first_row = uniform(atom.key_begin) + (tiles - 1) * Config::kStreamed;
+    first_row = uniform(begin) + (tiles - 1) * Config::kStreamed;
     head = first_head = Config::kOwnsKeys ? own_head * heads : own_head / args.group;
     end_head = first_head + heads;
   }

@@ -16,7 +16,7 @@ bool has_heads(const Params& params) {
 
 // The params as a kernel takes them, with its divisions prepared.
 struct ForwardArgs : ForwardParams {
-  cutlass::FastDivmod by_group, by_page, by_box;
+  cutlass::FastDivmod by_group, by_page, by_alignment;
   ScoreRule rule;
   bool rows_form_boxes;  // whether any aligned 16 rows are a rectangle of tokens and heads
 
@@ -24,7 +24,7 @@ struct ForwardArgs : ForwardParams {
       : ForwardParams(params),
         by_group(h_h_k_ratio),
         by_page(greater(page_size, 1)),
-        by_box(box_rows),
+        by_alignment(key_alignment),
         rule(scale_softmax_log2),
         rows_form_boxes((h_h_k_ratio & (h_h_k_ratio - 1)) == 0 && tile_rows % h_h_k_ratio == 0) {}
 };
@@ -79,7 +79,7 @@ CUTE_DEVICE Scores<View> scores_of(const ForwardArgs& args, const Atom& atom, in
 
 // Where an atom's first key tile starts. In a paged cache that is the start of a box, so no box spans two pages.
 CUTE_DEVICE int first_tile_key(const ForwardArgs& args, const Atom& atom) {
-  return args.is_paged ? args.by_box.div(atom.key_begin) * args.box_rows : atom.key_begin;
+  return args.by_alignment.div(atom.key_begin) * args.key_alignment;
 }
 
 // Even an atom without keys has one tile, which spares every loop a special case.

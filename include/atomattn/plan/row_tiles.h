@@ -18,7 +18,7 @@ struct RowTiles {
         group(params.h_h_k_ratio),
         tile_rows(params.tile_rows),
         tile_keys(params.tile_keys),
-        key_alignment(params.is_paged ? params.box_rows : 1) {}
+        key_alignment(params.key_alignment) {}
 
   ATOMATTN_HD int num_rows() const { return request.num_tokens * group; }
   ATOMATTN_HD int count() const { return divide_up(num_rows(), tile_rows); }

@@ -35,7 +35,7 @@ CUTE_DEVICE void run_narrow_atom(const ForwardArgs& args, const Atom& atom, Narr
     __syncwarp();
   };
 
-  int key = uniform(atom.key_begin) + teams.first_slice(warp) * kSliceKeys;
+  int key = uniform(first_tile_key(args, atom)) + teams.first_slice(warp) * kSliceKeys;
   load_tile(tiles.queries, warp, args.d, [&](int row) { return query_row<Element>(args, atom, row); });
   cute::cp_async_fence();
   CUTE_NO_UNROLL

@@ -25,7 +25,7 @@ CUTE_DEVICE void run_wide_atom(const ForwardArgs& args, const Atom& atom,
     cute::cp_async_fence();
   };
 
-  int key = uniform(atom.key_begin);
+  int key = uniform(first_tile_key(args, atom));
   load_tile(tiles.queries, warp, args.d, [&](int row) { return query_row<Element>(args, atom, row); });
   load(tiles.keys, Cache<Element>::keys(args), key);
   PagePrefetcher prefetcher;

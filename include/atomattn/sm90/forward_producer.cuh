@@ -71,7 +71,7 @@ class CacheLoader {
   CUTE_DEVICE void load_boxes(const Atom& atom) {
     const int box = args_.box_rows;
     const Request request = atom.request;
-    const int key_begin = atom.key_begin, kv_head = atom.kv_head;
+    const int data_begin = args_.is_paged ? atom.key_begin : 0, kv_head = atom.kv_head;
     const auto hint = atom.is_narrow() ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
     // TMA itself writes zeros past the end of a tensor.
     const bool ends_in_data = args_.is_paged || request.first_key + request.num_keys < args_.page_size;
@@ -81,7 +81,7 @@ class CacheLoader {
       // Lane i finds box i. One that lies wholly past the request gets page -1, which reads as zeros.
       const int row = lane_id() * box, key = first_key + row;
       const KeyPlace place = place_of_key(args_, request, row < rows ? key : request.num_keys);
-      const bool is_ragged = kIsValues && (key < key_begin || (key < data_end && key + box > data_end));
+      const bool is_ragged = kIsValues && (key < data_begin || (key < data_end && key + box > data_end));
       uint32_t whole = __ballot_sync(kAllLanes, row < rows && !is_ragged);
       uint32_t ragged = kIsValues ? __ballot_sync(kAllLanes, row < rows && is_ragged) : 0;
       const int bytes = __popc(whole) * box * Tile::kColumns * sizeof(Element);

@@ -9,6 +9,7 @@ from atomattn import _C, layouts, planning
 from atomattn.backends import Attend, Differentiate, Gradients, Offsets, RunPlan
 from atomattn.params import Band, PlanSpec, backward_params, dense_params, forward_params, head_tensor, packed_batch
 from atomattn.params.hardware import hardware
+from atomattn.params.plan import packed_spec
 from atomattn.params.walk import STAND_IN_ADDRESS
 
 
@@ -22,9 +23,7 @@ def prepare_attention(band: Band, q: Tensor, k: Tensor, v: Tensor, out: Tensor, 
         params, size = dense_params(q, k, v, out, band)
         launch = _prepare_forward(lambda q, k, v, out: dense_params(q, k, v, out, band)[0], q, k, v, out, params)
     else:
-        spec = PlanSpec(
-            "packed", sequences, len(q), 0, q.shape[1], k.shape[1], q.shape[2], v.shape[2], len(k), *band[:3]
-        )
+        spec = packed_spec(band, sequences, len(q), len(k), (q.shape[1], k.shape[1]), (q.shape[2], v.shape[2]))
         planning.check_limits(spec)
         launch, size = prepare_plan(spec, q, k, v, out), planning.workspace_bytes(spec, q.device)
 

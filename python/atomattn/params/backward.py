@@ -8,7 +8,7 @@ from atomattn import _C
 from atomattn.params import walk
 from atomattn.params.forward import describe_maths
 from atomattn.params.hardware import Hardware, hardware
-from atomattn.params.plan import PlanSpec, plan_params
+from atomattn.params.plan import packed_spec, plan_params
 
 # Fusing saves two of seven products, but its sum for grad_q costs memory traffic and slows the other five. By padded
 # head size, it pays from this many keys a query on.
@@ -61,7 +61,7 @@ def backward_params(
             head_bytes = 2 * streamed_rows * (params.d + params.dv) * (1 + fused) * params.h // heads
             over.draws = params.counters if walk.spread(over, machine, splits, head_bytes) else 0
             return None
-        spec = PlanSpec("packed", sequences, own_rows, 0, heads, heads, params.d, params.dv, streamed_rows, *band[:3])
+        spec = packed_spec(band, sequences, own_rows, streamed_rows, (heads, heads), (params.d, params.dv))
         plan = plan_params(spec, q.device)
         plan.tile_rows, plan.tile_keys = tile.rows, tile.keys
         plan.fixed_parts = over.num_splits = splits
@@ -95,7 +95,8 @@ def _fusing_pays(params: _C.BackwardParams, machine: Hardware, band: walk.Band, 
     right = 0 if band.causal else band.right
     first = 0 if band.left < 0 else max(0, middle_position - band.left)
     end = keys if right < 0 else min(keys, middle_position + right)
-    return bool(end - first >= _FUSED_MIN_KEYS[params.d_rounded])
+    most = band.chunk / (2 if band.causal else 1) if band.chunk else keys
+    return bool(min(end - first, most) >= _FUSED_MIN_KEYS[params.d_rounded])
 
 
 def _choose_splits(over: _C.Walk, machine: Hardware, sequences: int | None) -> int:

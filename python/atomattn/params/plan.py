@@ -8,6 +8,7 @@ from torch import Tensor
 
 from atomattn import _C
 from atomattn.params.hardware import Hardware, hardware
+from atomattn.params.walk import Band
 
 _MAX_BOX_ROWS = 64
 _MAX_HEAD_LANES = 4
@@ -28,6 +29,22 @@ class PlanSpec(NamedTuple):
     causal: bool = True
     window_left: int = -1
     window_right: int = -1
+    chunk: int = 0
+    key_alignment: int = 1
+    is_mirrored: bool = False
+
+    @property
+    def band(self) -> Band:
+        sides = self.window_left, self.window_right
+        return Band(self.causal, *sides, None, self.chunk, self.key_alignment, self.is_mirrored)
+
+
+def packed_spec(
+    band: Band, sequences: int, tokens: int, keys: int, heads: tuple[int, int], head_dims: tuple[int, int]
+) -> PlanSpec:
+    """The heads are those of q and k, and their sizes those of k and v."""
+    causal, left, right, _, *rest = band
+    return PlanSpec._make(("packed", sequences, tokens, 0, *heads, *head_dims, keys, causal, left, right, *rest))
 
 
 def plan_params(spec: PlanSpec, device: torch.device) -> _C.PlanParams:
@@ -43,7 +60,8 @@ def plan_params(spec: PlanSpec, device: torch.device) -> _C.PlanParams:
     params.tile_rows, params.tile_keys = tile.rows, tile.keys
     params.is_paged, params.page_size = spec.source != "packed", spec.page_size
     params.box_rows = paged_box_rows(spec.page_size, tile) if params.is_paged else 1
-    params.is_causal, params.window_size_left, params.window_size_right = spec.causal, *spec[-2:]
+    spec.band.fill(params)
+    params.key_alignment = math.lcm(spec.key_alignment, params.box_rows)
     params.head_lanes = math.gcd(spec.heads_kv, _MAX_HEAD_LANES)
     params.num_sm = machine.num_sm
     params.rates.bytes_per_us = machine.bytes_per_us

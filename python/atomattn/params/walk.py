@@ -16,10 +16,19 @@ class Band(NamedTuple):
     left: int = -1
     right: int = -1
     offset: int | None = None
+    chunk: int = 0
+    key_alignment: int = 1  # of each atom's first key tile
+    is_mirrored: bool = False
 
     def mirrored(self) -> "Band":
         """Which queries a key is seen by."""
-        return Band(False, 0 if self.causal else self.right, self.left, None if self.offset is None else -self.offset)
+        offset = None if self.offset is None else -self.offset
+        return Band(False, 0 if self.causal else self.right, self.left, offset, self.chunk, is_mirrored=True)
+
+    def fill(self, params: _C.BandParams) -> None:
+        params.is_causal, params.window_size_left, params.window_size_right = self.causal, self.left, self.right
+        params.attention_chunk, params.key_alignment = self.chunk, self.key_alignment
+        params.is_mirrored = self.is_mirrored
 
 
 class Scratch:
@@ -36,11 +45,7 @@ class Scratch:
 
 def follow_plan(walk: _C.Walk, plan: _C.PlanParams) -> _C.Workspace:
     workspace = _C.Workspace(plan)
-    walk.is_causal, walk.window_size_left, walk.window_size_right = (
-        plan.is_causal,
-        plan.window_size_left,
-        plan.window_size_right,
-    )
+    walk.copy_band(plan)
     walk.is_paged, walk.num_sm = plan.is_paged, plan.num_sm
     walk.atoms, walk.num_atoms = workspace.atoms, workspace.max_atoms
     walk.schedule, walk.covered = workspace.schedule, workspace.covered
@@ -49,7 +54,7 @@ def follow_plan(walk: _C.Walk, plan: _C.PlanParams) -> _C.Workspace:
 
 def derive_atoms(walk: _C.Walk, band: Band) -> None:
     """Makes a dense walk, with one atom for each row tile and head, out of one that has its extents and its tile."""
-    walk.is_causal, walk.window_size_left, walk.window_size_right = band[:3]
+    band.fill(walk)
     walk.causal_offset = walk.page_size - walk.total_q if band.offset is None else band.offset
     walk.num_atoms = walk.b * walk.h_k * row_tiles(walk)
     walk.num_splits = walk.last_heads = 1
