@@ -270,7 +270,7 @@ def backward_arguments(problem):
     return forward_arguments(problem) | {"grad_out": problem.grad_out, "out": out, "lse": lse, "grad_lse": lse}
 
 
-@faults(*TRAINING_FAULTS, *DENSE_FAULTS, ("mask", lambda _: torch.ones(5, 7, dtype=torch.bool), "None"))
+@faults(*TRAINING_FAULTS, *DENSE_FAULTS, ("mask", lambda _: torch.ones(3, 7, dtype=torch.bool), "broadcasts"))
 def test_attention(device, argument, spoil, word):
     arguments = forward_arguments(make_problem((5, 7), device))
     assert_refused_after_a_good_call(atomattn.attention, arguments, argument, spoil, word)

@@ -3,11 +3,14 @@
 from atomattn import params, reference
 from atomattn.cache import append_kv
 from atomattn.deepspeed import build_atoms, flash_attn_by_atoms
+from atomattn.masks import PackedMask, pack_mask
 from atomattn.merge import merge_states
-from atomattn.paged import Plan, paged_attention, plan
+from atomattn.paged import Plan, plan
+from atomattn.serving import paged_attention
 from atomattn.training import attention, attention_backward, varlen_attention
 
 __all__ = [
+    "PackedMask",
     "Plan",
     "append_kv",
     "attention",
@@ -15,6 +18,7 @@ __all__ = [
     "build_atoms",
     "flash_attn_by_atoms",
     "merge_states",
+    "pack_mask",
     "paged_attention",
     "params",
     "plan",

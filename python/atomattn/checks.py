@@ -114,9 +114,7 @@ def chunk(value: int | None) -> int:
     return 0 if value is None else min(whole("chunk", value, 1, None), 2 * MAX_LENGTH)
 
 
-def scale(name: str, value: float | None, head_dim: int) -> float:
-    if value is None:
-        return float(head_dim**-0.5)
+def real(name: str, value: float) -> float:
     try:
         finite = math.isfinite(value)
     except TypeError:
@@ -124,3 +122,7 @@ def scale(name: str, value: float | None, head_dim: int) -> float:
     if not finite:
         raise ValueError(f"{name} must be finite, not {value}")
     return float(value)
+
+
+def scale(name: str, value: float | None, head_dim: int) -> float:
+    return float(head_dim**-0.5) if value is None else real(name, value)

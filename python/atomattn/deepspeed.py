@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from atomattn import backends, checks, layouts, planning, tracing
-from atomattn.backends import RunPlan, cute, torch_plan
+from atomattn.backends import RunPlan, Scoring, cute, torch_plan
 from atomattn.params import PlanSpec, deepspeed_batch
 
 
@@ -96,10 +96,10 @@ def _launches(causal: bool, out: Tensor, q: Tensor, k: Tensor, v: Tensor, atoms:
 )
 def _attend(out: Tensor, q: Tensor, k: Tensor, v: Tensor, atoms: Tensor, scale: float, causal: bool) -> None:
     spec, launch = _launches(causal, out, q, k, v, atoms)
-    scale = checks.scale("softmax_scale", scale, q.shape[2])
+    scoring = Scoring(checks.scale("softmax_scale", scale, q.shape[2]))
     if not atoms.is_contiguous() or atoms.data_ptr() % 8:
         atoms = atoms.clone(memory_format=torch.contiguous_format)
     workspace = planning.new_workspace(spec, q.device)
     planning.fill(spec, workspace, deepspeed_batch(atoms))
-    launch(q, k, v, out, None, workspace, scale)
+    launch(q, k, v, out, None, workspace, scoring)
     torch.autograd.graph.increment_version(out)

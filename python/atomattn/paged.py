@@ -1,14 +1,11 @@
-"""Attention on a paged KV cache: plan once a step, then run once a layer."""
+"""Plans for attention on a paged KV cache, which are made once a step."""
 
 from collections.abc import Sequence
-from typing import Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
-from typing_extensions import Unpack
 
-from atomattn import backends, checks, layouts, planning, tracing
-from atomattn.backends import RunPlan, cute, torch_plan
+from atomattn import backends, checks, planning, tracing
 from atomattn.params import PlanSpec, paged_batch
 
 
@@ -18,7 +15,7 @@ class Plan:
     def __init__(self, spec: PlanSpec, device: torch.device, backend: str) -> None:
         self.spec, self.device, self.backend = spec, device, backend
         # The spec as the ops take it. A list of symbolic ints cannot hold a bool.
-        self._spec_fields = tuple(map(int, spec[1:]))
+        self.spec_fields = tuple(map(int, spec[1:]))
         self.workspace = planning.new_workspace(spec, device if backend == "cute" else torch.device("cpu"))
 
     def update(self, cu_seqlens_q: Tensor, kv_lens: Tensor, block_table: Tensor) -> None:
@@ -34,7 +31,7 @@ class Plan:
         if columns > self.spec.max_columns:
             raise ValueError(f"block_table has {columns} columns, but the plan holds at most {self.spec.max_columns}")
         update = torch.ops.atomattn.update_plan if tracing.is_traced(kv_lens) else _update
-        update(self.workspace, self._spec_fields, cu_seqlens_q, kv_lens, block_table)
+        update(self.workspace, self.spec_fields, cu_seqlens_q, kv_lens, block_table)
 
     def summary(self) -> str:
         """Counts the atoms. Waits for the GPU."""
@@ -87,63 +84,6 @@ def plan(
     return made
 
 
-class _Keywords(TypedDict, total=False):
-    out: Tensor | None
-    scale: float | None
-
-
-@overload
-def paged_attention(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    plan: Plan,
-    *,
-    return_lse: Literal[False] = ...,
-    **options: Unpack[_Keywords],
-) -> Tensor: ...
-@overload
-def paged_attention(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, plan: Plan, *, return_lse: Literal[True], **options: Unpack[_Keywords]
-) -> tuple[Tensor, Tensor]: ...
-@overload
-def paged_attention(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, plan: Plan, *, return_lse: bool, **options: Unpack[_Keywords]
-) -> Tensor | tuple[Tensor, Tensor]: ...
-def paged_attention(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    plan: Plan,
-    *,
-    out: Tensor | None = None,
-    scale: float | None = None,
-    return_lse: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
-    """Attends q [T, H, D] to the caches [NB, P, Hk, D] and [NB, P, Hk, Dv], outside autograd.
-
-    Returns the output [T, H, Dv], and with `return_lse` also the LSE [H, T]. A token outside every request gets the
-    output 0 and the LSE -inf.
-    """
-    if not isinstance(plan, Plan):
-        raise TypeError(f"plan must be a Plan from atomattn.plan, not {type(plan).__name__}")
-    spec, options = plan.spec, (plan.spec, plan.device, plan.backend)
-    launch = None if tracing.is_traced(q) else _launches(options, q, k_cache, v_cache, out)
-    if launch is None:
-        _check(options, q, k_cache, v_cache, out)
-
-    if out is None:
-        out = q.new_empty(q.shape[0], spec.heads_q, spec.head_dim_v)
-    elif launch is not None:
-        torch.autograd.graph.increment_version(out)
-    lse = layouts.empty_lse(q) if return_lse else None
-    if launch is None:
-        torch.ops.atomattn.paged_attention(q, k_cache, v_cache, out, lse, plan.workspace, plan._spec_fields, scale)
-    else:
-        launch(q, k_cache, v_cache, out, lse, plan.workspace, checks.scale("scale", scale, spec.head_dim))
-    return out if lse is None else (out, lse)
-
-
 def _check_batch(cu_seqlens_q: Tensor, kv_lens: Tensor, block_table: Tensor, device: torch.device) -> tuple[int, int]:
     offsets = checks.integers("cu_seqlens_q", cu_seqlens_q, "batch + 1", device=device).shape[0]
     requests = checks.integers("kv_lens", kv_lens, "batch", device=device).shape[0]
@@ -157,56 +97,14 @@ def _check_batch(cu_seqlens_q: Tensor, kv_lens: Tensor, block_table: Tensor, dev
     return requests, columns
 
 
-_Options = tuple[PlanSpec, torch.device, str]
-
-
-def _check(options: _Options, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor | None) -> None:
-    spec, device, backend = options
-    backends.check_dtype(backend, "q", checks.tensor("q", q, "tokens", "heads", "head_size", device=device).dtype)
-    tokens = checks.like("q", q, q, tokens=None, heads=spec.heads_q, head_size=spec.head_dim).shape[0]
-    if tokens > spec.max_tokens:
-        raise ValueError(f"q has {tokens} tokens, but the plan's max_tokens is {spec.max_tokens}")
-    checks.caches(q, ("k_cache", k_cache), ("v_cache", v_cache), spec.page_size, spec.heads_kv, spec.head_dim_v)
-    if out is not None:
-        checks.writable("out", checks.like("out", out, q, tokens=tokens, heads=spec.heads_q, head_size=spec.head_dim_v))
-
-
-@layouts.by_layout
-def _launches(options: _Options, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor | None) -> RunPlan:
-    _check(options, q, k_cache, v_cache, out)
-    spec, _, backend = options
-    if out is None:
-        out = torch.empty(q.shape[0], spec.heads_q, spec.head_dim_v, dtype=q.dtype, device="meta")
-    prepare = cute.prepare_plan if backend == "cute" else torch_plan.prepare_plan
-    return prepare(spec, q, k_cache, v_cache, out)
-
-
 @tracing.op(
     "update_plan(Tensor(a!) workspace, SymInt[] spec, Tensor cu_seqlens_q, Tensor kv_lens, Tensor block_table) -> ()"
 )
 def _update(workspace: Tensor, spec: Sequence[int], *metadata: Tensor) -> None:
     if not workspace.is_cuda:
         metadata = tuple(x.cpu() for x in metadata)
-    planning.fill(_spec_of(spec), workspace, paged_batch(*metadata))
+    planning.fill(spec_of(spec), workspace, paged_batch(*metadata))
 
 
-@tracing.op(
-    "paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) workspace, "
-    "SymInt[] spec, float? scale) -> ()"
-)
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor | None,
-    workspace: Tensor,
-    spec: Sequence[int],
-    scale: float | None,
-) -> None:
-    options = _spec_of(spec), q.device, "cute" if workspace.is_cuda else "torch"
-    _launches(options, q, k, v, out)(q, k, v, out, lse, workspace, checks.scale("scale", scale, q.shape[2]))
-
-
-def _spec_of(fields: Sequence[int]) -> PlanSpec:
+def spec_of(fields: Sequence[int]) -> PlanSpec:
     return PlanSpec._make(("table", *fields))

@@ -7,22 +7,35 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from atomattn import checks, training_ops
+from atomattn import checks, masks, training_ops
 from atomattn.backends import Gradients
-from atomattn.training_checks import Options, check_inputs, check_options
+from atomattn.masks import PackedMask
+from atomattn.training_checks import Extras, Options, check_inputs, check_options
+
+_NO_EXTRAS = Extras()
 
 
-class _PackedKeywords(TypedDict, total=False):
+class _Keywords(TypedDict, total=False):
     causal: bool
     window: Sequence[int] | None
+    chunk: int | None
     scale: float | None
+    softcap: float | None
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    dropout_p: float
+    dropout_seed: Tensor | None
     deterministic: bool
     backend: str | None
 
 
-class _DenseKeywords(_PackedKeywords, total=False):
+class _DenseKeywords(_Keywords, total=False):
     causal_offset: int | None
-    mask: None
+    mask: Tensor | PackedMask | None
+
+
+class _PackedKeywords(_Keywords, total=False):
+    spans: Tensor | None
 
 
 @overload
@@ -45,8 +58,14 @@ def attention(
     causal: bool = False,
     causal_offset: int | None = None,
     window: Sequence[int] | None = None,
-    mask: None = None,
+    chunk: int | None = None,
+    mask: Tensor | PackedMask | None = None,
     scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    dropout_seed: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     backend: str | None = None,
@@ -55,12 +74,20 @@ def attention(
 
     Returns the output [B, H, Sq, Dv], and with `return_lse` also the LSE [B, H, Sq]. Row i has the position
     p = i + `causal_offset`, which defaults to Sk - Sq. `causal` keeps the keys j <= p, and `window=(l, r)` keeps
-    p - l <= j <= p + r, where -1 leaves a side open. `deterministic` makes the gradients' bits repeatable.
+    p - l <= j <= p + r, where -1 leaves a side open. `chunk=n` keeps j // n == p // n. `mask` broadcasts to
+    [B, H, Sq, Sk], and a boolean one keeps where it is true.
+
+    A score is `scale * q.k`, then `softcap * tanh(score / softcap)`, then minus `alibi_slopes[h] * |p - j|`, then plus
+    a float mask. `sinks[h]` is one more score, with no value. Dropout draws its seed from torch's generator, unless it
+    is given one as an int64 tensor. `deterministic` makes the gradients' bits repeatable.
     """
-    if mask is not None:
-        raise ValueError("mask must be None: masks other than causal and window are not supported")
-    options = check_options(causal, window, causal_offset, backend, deterministic, scale)
-    return _attend(q, k, v, None, None, options, return_lse)
+    options = check_options(causal, window, causal_offset, chunk, backend, deterministic, scale, softcap, dropout_p)
+    if mask is None and sinks is None and alibi_slopes is None and dropout_seed is None:
+        return _attend(q, k, v, _NO_EXTRAS, options, return_lse)
+    mask, packed = mask if isinstance(mask, PackedMask) else (mask, None)
+    if mask is not None and packed is None and torch.is_grad_enabled():
+        packed = masks.pack(mask, backend)  # Backward needs it too.
+    return _attend(q, k, v, Extras(mask, sinks, packed, alibi_slopes, dropout_seed), options, return_lse)
 
 
 @overload
@@ -105,7 +132,14 @@ def varlen_attention(
     *,
     causal: bool = False,
     window: Sequence[int] | None = None,
+    chunk: int | None = None,
+    spans: Tensor | None = None,
     scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    dropout_seed: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     backend: str | None = None,
@@ -113,11 +147,13 @@ def varlen_attention(
     """`attention` on sequences packed end to end: q [T, H, D], k [Tk, Hk, D] and v [Tk, Hk, Dv]. The LSE is [H, T].
 
     Sequence i has the rows `cu_seqlens_q[i]` up to `cu_seqlens_q[i + 1]`, and likewise for its keys. Rows outside
-    every sequence get zeros, in the output and in the gradients.
+    every sequence get zeros, in the output and in the gradients. `spans` is [T, 2]: a token also sees its sequence's
+    keys in [start, end), a range that is empty or holds the token itself.
     """
     checks.tensor("cu_seqlens_q", cu_seqlens_q, "batch + 1")
-    options = check_options(causal, window, None, backend, deterministic, scale)
-    return _attend(q, k, v, cu_seqlens_q, cu_seqlens_k, options, return_lse)
+    options = check_options(causal, window, None, chunk, backend, deterministic, scale, softcap, dropout_p)
+    extras = Extras(None, sinks, None, alibi_slopes, dropout_seed, cu_seqlens_q, cu_seqlens_k, spans)
+    return _attend(q, k, v, extras, options, return_lse)
 
 
 def attention_backward(
@@ -134,26 +170,39 @@ def attention_backward(
     causal: bool = False,
     causal_offset: int | None = None,
     window: Sequence[int] | None = None,
+    chunk: int | None = None,
+    mask: Tensor | PackedMask | None = None,
+    spans: Tensor | None = None,
     scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    dropout_seed: Tensor | None = None,
     deterministic: bool = False,
     backend: str | None = None,
 ) -> Gradients:
     """Returns (dq, dk, dv) for either layout, given the forward call's options.
 
     `out` and `lse` may have been merged over more keys than k and v hold, as in ring attention. dk and dv are then the
-    whole gradients of this shard, and dq is its share.
+    whole gradients of this shard, and dq is its share. Dropout needs the `dropout_seed` that forward was given.
     """
-    options = check_options(causal, window, causal_offset, backend, deterministic, scale)
-    return training_ops.differentiate(grad_out, q, k, v, out, lse, grad_lse, cu_seqlens_q, cu_seqlens_k, *options)
+    options = check_options(causal, window, causal_offset, chunk, backend, deterministic, scale, softcap, dropout_p)
+    mask, packed = mask if isinstance(mask, PackedMask) else (mask, None)
+    extras = Extras(mask, sinks, packed, alibi_slopes, dropout_seed, cu_seqlens_q, cu_seqlens_k, spans)
+    dq, dk, dv = training_ops.differentiate(grad_out, q, k, v, out, lse, grad_lse, False, False, *extras, *options)
+    return dq, dk, dv
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor | None, cu_k: Tensor | None, options: Options, return_lse: bool
+    q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, return_lse: bool
 ) -> Tensor | tuple[Tensor, Tensor]:
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
-        check_inputs(options, q, k, v, cu_q, cu_k)
+        check_inputs(options, q, k, v, extras)
+    if options.dropout_p and extras.dropout_seed is None:
+        extras = extras._replace(dropout_seed=torch.randint(2**63 - 1, (1,), device=q.device))
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(q.device.type):
         dtype = torch.get_autocast_dtype(q.device.type)
         q, k, v = (x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in (q, k, v))
-    result = training_ops.attend(q, k, v, cu_q, cu_k, options, return_lse)
+    result = training_ops.attend(q, k, v, extras, options, return_lse)
     return result if return_lse else result[0]

@@ -3,47 +3,76 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from atomattn import backends, checks, layouts
+from atomattn import backends, checks, layouts, masks
+from atomattn.params import Band
 
 
 class Options(NamedTuple):
-    """A call's options, in the order that its op takes them. The scale is last, since no launch is prepared for it."""
+    """A call's options, in the order that its op takes them. No launch is prepared for those with defaults."""
 
     causal: bool
     left: int
     right: int
     causal_offset: int | None
+    chunk: int
     backend: str | None
     deterministic: bool
-    scale: float | None
+    scale: float | None = None
+    softcap: float | None = None
+    dropout_p: float = 0.0
+
+    @property
+    def band(self) -> Band:
+        return Band(*self[:5])
+
+
+class Extras(NamedTuple):
+    """A call's optional tensors, in the order that its op takes them. The first two may need gradients."""
+
+    mask: Tensor | None = None
+    sinks: Tensor | None = None
+    packed_mask: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    dropout_seed: Tensor | None = None
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    spans: Tensor | None = None
 
 
 def check_options(
     causal: bool,
     window: Sequence[int] | None,
     causal_offset: int | None,
+    chunk: int | None,
     backend: str | None,
     deterministic: bool,
     scale: float | None,
+    softcap: float | None,
+    dropout_p: float,
 ) -> Options:
-    offset = None if causal_offset is None else checks.whole("causal_offset", causal_offset, -checks.MAX_LENGTH)
+    if not isinstance(dropout_p, (float, int)):
+        dropout_p = checks.real("dropout_p", dropout_p)
+    if not 0 <= dropout_p < 1:
+        raise ValueError(f"dropout_p must be at least 0 and below 1, not {dropout_p}")
     return Options(
         checks.flag("causal", causal),
         *checks.window(window),
-        offset,
+        None if causal_offset is None else checks.whole("causal_offset", causal_offset, -checks.MAX_LENGTH),
+        checks.chunk(chunk),
         backend,
         checks.flag("deterministic", deterministic),
         scale,
+        softcap,
+        dropout_p,
     )
 
 
-def check_inputs(
-    options: Options, q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor | None, cu_k: Tensor | None
-) -> tuple[str, int | None]:
+def check_inputs(options: Options, q: Tensor, k: Tensor, v: Tensor, extras: Extras) -> tuple[str, int | None]:
     """Returns the backend, and the number of sequences if they are packed."""
-    is_packed = cu_q is not None or cu_k is not None
+    is_packed = extras.cu_seqlens_q is not None or extras.cu_seqlens_k is not None
     dims = ("tokens", "heads", "head_size") if is_packed else ("batch", "heads", "length", "head_size")
     backend = backends.choose(checks.tensor("q", q, *dims).device, options.backend)
     backends.check_dtype(backend, "q", q.dtype)
@@ -56,20 +85,37 @@ def check_inputs(
     )
     for name, x in (("q", q), ("k", k)):
         checks.whole(f"the number of rows in {name}, over all heads,", x.numel() // x.shape[-1], 0)
-    if not is_packed:
-        return backend, None
+    if extras.dropout_seed is not None:
+        checks.like("dropout_seed", extras.dropout_seed, q.new_empty(0, dtype=torch.int64), length=1)
+    if is_packed:
+        return backend, _check_packing(options, q, extras)
+    if extras.spans is not None:
+        raise ValueError("spans must be None for dense tensors, which take a mask")
+    if extras.mask is not None:
+        masks.check_mask(extras.mask, q, k)
+    return backend, None
 
+
+def _check_packing(options: Options, q: Tensor, extras: Extras) -> int:
+    """Returns the number of sequences."""
+    if extras.mask is not None:
+        raise ValueError("mask must be None for packed sequences")
+    if extras.spans is not None and checks.integers("spans", extras.spans, "tokens", "2", device=q.device).shape != (
+        len(q),
+        2,
+    ):
+        raise ValueError(f"spans must have the shape [tokens, 2] = [{len(q)}, 2], not {list(extras.spans.shape)}")
     if options.causal_offset is not None:
         raise ValueError("causal_offset must be None for packed sequences, whose offsets follow from their lengths")
     counts = [
         checks.integers(name, x, "batch + 1", device=q.device).shape[0]
-        for name, x in (("cu_seqlens_q", cu_q), ("cu_seqlens_k", cu_k))
+        for name, x in (("cu_seqlens_q", extras.cu_seqlens_q), ("cu_seqlens_k", extras.cu_seqlens_k))
     ]
     if counts[0] != counts[1] or not counts[0]:
         raise ValueError(
             f"cu_seqlens_q and cu_seqlens_k must both have batch + 1 entries, not {counts[0]} and {counts[1]}"
         )
-    return backend, counts[0] - 1
+    return counts[0] - 1
 
 
 def check_results(q: Tensor, v: Tensor, out: Tensor, grad_out: Tensor, lse: Tensor, grad_lse: Tensor | None) -> None:

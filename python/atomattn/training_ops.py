@@ -1,37 +1,38 @@
 """The ops behind dense and packed attention, and what ties them together for autograd."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from atomattn import checks, layouts, tracing
-from atomattn.backends import Attend, Differentiate, Gradients, cute, torch_dense
-from atomattn.params import Band
-from atomattn.training_checks import Options, check_inputs, check_results
+from atomattn import layouts, masks, tracing
+from atomattn.backends import Attend, Differentiate, Offsets, Scoring, cute, torch_dense
+from atomattn.scoring import check_scoring, sink_gradients
+from atomattn.training_checks import Extras, Options, check_inputs, check_results
 
-_SHARED_SCHEMA = (
-    "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, bool causal, SymInt left, SymInt right, SymInt? causal_offset, "
-    "str? backend, bool deterministic, float? scale"
+# Both ops end with the fields of Extras and of Options.
+_EXTRAS = len(Extras._fields)
+_SHARED_SCHEMA = "".join(f"Tensor? {name}, " for name in Extras._fields) + (
+    "bool causal, SymInt left, SymInt right, SymInt? causal_offset, SymInt chunk, str? backend, bool deterministic, "
+    "float? scale, float? softcap, float dropout_p"
 )
 
 
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor | None, cu_k: Tensor | None, options: Options, with_lse: bool
-) -> tuple[Tensor, Tensor]:
+def attend(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, with_lse: bool) -> tuple[Tensor, Tensor]:
     """Takes the cheapest route that torch allows. Without `with_lse`, the second result may be anything."""
     result: tuple[Tensor, Tensor]
     if tracing.is_traced(q):
-        result = torch.ops.atomattn.attention(q, k, v, cu_q, cu_k, *options)
-    elif torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-        result = _Attention.apply(q, k, v, cu_q, cu_k, *options)  # type: ignore[no-untyped-call]
+        result = torch.ops.atomattn.attention(q, k, v, *extras, *options)
+    elif torch.is_grad_enabled() and torch._C._any_requires_grad(q, k, v, extras.mask, extras.sinks):
+        result = _Attention.apply(q, k, v, extras.mask, extras.sinks, extras, options)  # type: ignore[no-untyped-call]
     else:
-        result = _forward(q, k, v, cu_q, cu_k, *options, with_lse=with_lse)
+        result = _forward(q, k, v, extras, options, with_lse)
     return result
 
 
-def differentiate(grad_out: Tensor, q: Tensor, *rest: Any) -> Gradients:
+def differentiate(grad_out: Tensor, q: Tensor, *rest: Any) -> list[Tensor]:
     """Takes the arguments of the backward op."""
     backward = torch.ops.atomattn.attention_backward if tracing.is_traced(q) else _backward
     return backward(grad_out, q, *rest)
@@ -39,12 +40,13 @@ def differentiate(grad_out: Tensor, q: Tensor, *rest: Any) -> Gradients:
 
 @layouts.by_layout
 def _forward_launches(
-    fields: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor, *offsets: Tensor | None
+    fields: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor, *optional: Tensor | None
 ) -> tuple[Attend, layouts.Allocator]:
-    backend, sequences = check_inputs(Options._make((*fields, None)), q, k, v, *offsets)
+    options, extras = Options(*fields), Extras(*optional)
+    backend, sequences = check_inputs(options, q, k, v, extras)
     allocate = layouts.Allocator(q, last_size=v.shape[-1])
     prepare = cute.prepare_attention if backend == "cute" else torch_dense.prepare_attention
-    return prepare(Band(*fields[:4]), q, k, v, allocate.meta, sequences), allocate
+    return prepare(options.band, q, k, v, allocate.meta, sequences, *_variants(q, extras)), allocate
 
 
 @layouts.by_layout
@@ -57,20 +59,47 @@ def _backward_launches(
     out: Tensor,
     lse: Tensor,
     grad_lse: Tensor | None,
-    *offsets: Tensor | None,
+    *optional: Tensor | None,
 ) -> Differentiate:
-    options = Options._make((*fields, None))
-    backend, sequences = check_inputs(options, q, k, v, *offsets)
+    options, extras = Options(*fields), Extras(*optional)
+    backend, sequences = check_inputs(options, q, k, v, extras)
     check_results(q, v, out, grad_out, lse, grad_lse)
     if not (q.numel() and k.numel()):
         return _zero_gradients
     prepare = cute.prepare_backward if backend == "cute" else torch_dense.prepare_backward
-    return prepare(Band(*fields[:4]), options.deterministic, sequences, grad_out, q, k, v, out)
+    return prepare(options.band, options.deterministic, sequences, *_variants(q, extras), grad_out, q, k, v, out)
 
 
-def _zero_gradients(tensors: tuple[Tensor, ...], *_: object) -> Gradients:
+def _variants(q: Tensor, extras: Extras) -> tuple[Tensor | None, bool]:
+    """What of a call's scoring its launch is prepared for: the mask's layout, and whether there is dropout."""
+    return None if extras.mask is None else masks.compact(extras.mask, q.dtype), extras.dropout_seed is not None
+
+
+def _zero_gradients(tensors: tuple[Tensor, ...], lse: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     dq, dk, dv = (layouts.empty_following(x).zero_() for x in tensors[1:4])
-    return dq, dk, dv
+    return dq, dk, dv, torch.zeros_like(lse)
+
+
+def _per_call(q: Tensor, extras: Sequence[Any], options: Sequence[Any]) -> tuple[Offsets, Scoring]:
+    mask, sinks, packed_mask, alibi_slopes, seed, cu_q, cu_k, spans = extras
+    scale, softcap, dropout_p = options[-3:]
+    scoring = check_scoring(q, scale, softcap, alibi_slopes, sinks)
+    if dropout_p and seed is None:
+        raise ValueError("dropout_seed must be given with dropout_p: pass the same one to forward and to backward")
+    if mask is not None or seed is not None:
+        mask = None if mask is None else masks.compact(mask, q.dtype)
+        scoring = Scoring(*scoring[:4], float(dropout_p), seed, mask, packed_mask)
+    return None if cu_q is None else (cu_q, cu_k, spans), scoring
+
+
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, extras: Sequence[Any], options: Sequence[Any], with_lse: bool = True
+) -> tuple[Tensor, Any]:
+    launch, allocate = _forward_launches(options[:-3], q, k, v, *extras)
+    offsets, scoring = _per_call(q, extras, options)
+    out, lse = allocate(), layouts.empty_lse(q) if with_lse else None
+    launch(q, k, v, offsets, out, lse, scoring)
+    return out, lse
 
 
 @tracing.op(
@@ -78,55 +107,65 @@ def _zero_gradients(tensors: tuple[Tensor, ...], *_: object) -> Gradients:
     lambda q, k, v, *_: (layouts.empty_following(q, v.shape[-1]), layouts.empty_lse(q)),
     differentiable=True,
 )
-def _forward(
-    q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor | None, cu_k: Tensor | None, *options: Any, with_lse: bool = True
-) -> tuple[Tensor, Any]:
-    launch, allocate = _forward_launches(options[:-1], q, k, v, cu_q, cu_k)
-    scale = checks.scale("scale", options[-1], q.shape[-1])
-    out, lse = allocate(), layouts.empty_lse(q) if with_lse else None
-    launch(q, k, v, None if cu_q is None or cu_k is None else (cu_q, cu_k), out, lse, scale)
-    return out, lse
+def _forward_op(q: Tensor, k: Tensor, v: Tensor, *shared: Any) -> tuple[Tensor, Tensor]:
+    return _forward(q, k, v, shared[:_EXTRAS], shared[_EXTRAS:])
+
+
+def _empty_gradients(*arguments: Any) -> list[Tensor]:
+    wanted = [x for x, is_wanted in zip(arguments[9:11], arguments[7:9], strict=True) if is_wanted]
+    return [*map(layouts.empty_following, arguments[1:4]), *(x.new_empty(x.shape) for x in wanted)]
 
 
 @tracing.op(
     "attention_backward(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor? grad_lse, "
-    f"{_SHARED_SCHEMA}) -> (Tensor, Tensor, Tensor)",
-    lambda grad_out, q, k, v, *_: tuple(layouts.empty_following(x) for x in (q, k, v)),
+    f"bool for_mask, bool for_sinks, {_SHARED_SCHEMA}) -> Tensor[]",
+    _empty_gradients,
 )
-def _backward(*arguments: Any) -> Gradients:
-    tensors, (lse, grad_lse, cu_q, cu_k), (*fields, deterministic, scale) = arguments[:5], arguments[5:9], arguments[9:]
-    launch = _backward_launches(
-        (*fields, deterministic or torch.are_deterministic_algorithms_enabled()), *arguments[:9]
-    )
-    offsets = None if cu_q is None else (cu_q, cu_k)
-    return launch(tensors, lse, grad_lse, offsets, checks.scale("scale", scale, tensors[1].shape[-1]))
+def _backward(*arguments: Any) -> list[Tensor]:
+    """Returns dq, dk and dv, and then the gradients of the mask and of the sinks if they are asked for."""
+    tensors, (lse, grad_lse, for_mask, for_sinks) = arguments[:5], arguments[5:9]
+    extras, options = arguments[9 : 9 + _EXTRAS], arguments[9 + _EXTRAS :]
+    deterministic = options[-4] or torch.are_deterministic_algorithms_enabled()
+    launch = _backward_launches((*options[:-4], deterministic), *arguments[:7], *extras)
+    offsets, scoring = _per_call(tensors[1], extras, options)
+    dq, dk, dv, deltas = launch(tensors, lse, grad_lse, offsets, scoring)
+    gradients, (mask, sinks) = [dq, dk, dv], extras[:2]
+    if for_mask:
+        assert deltas is not None
+        band = Options(*options).band
+        gradients.append(torch_dense.mask_gradient(band, tensors, lse, deltas, scoring, mask.shape).to(mask.dtype))
+    if for_sinks:
+        assert deltas is not None and scoring.sinks is not None
+        gradients.append(sink_gradients(scoring.sinks, lse, grad_lse, deltas).to(sinks.dtype))
+    return gradients
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:5])
-    ctx.options = inputs[5:]
+    ctx.save_for_backward(*output, *inputs[: 3 + _EXTRAS])
+    ctx.options = inputs[3 + _EXTRAS :]
     ctx.set_materialize_grads(False)
 
 
 @once_differentiable
 def _gradients(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    q, k, v, out, lse, cu_q, cu_k = ctx.saved_tensors
+    out, lse, q, k, v, *extras = ctx.saved_tensors
+    for_mask, for_sinks, *constants = ctx.needs_input_grad[3:]
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-    return *differentiate(grad_out, q, k, v, out, lse, grad_lse, cu_q, cu_k, *ctx.options), *[None] * (
-        2 + len(ctx.options)
-    )
+    found = differentiate(grad_out, q, k, v, out, lse, grad_lse, for_mask, for_sinks, *extras, *ctx.options)
+    return *found[:3], found[3] if for_mask else None, found[-1] if for_sinks else None, *[None] * len(constants)
 
 
 torch.library.register_autograd("atomattn::attention", _gradients, setup_context=_save, lib=tracing.library)
 
 
 class _Attention(torch.autograd.Function):
-    """The op's own gradients, at a lower cost on the host."""
+    """The op's own gradients, at a lower cost on the host. It is shown only the tensors that may need one."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
-        output = _forward(*inputs)
-        _save(ctx, inputs, output)
+        q, k, v, _, _, extras, options = inputs
+        output = _forward(q, k, v, extras, options)
+        _save(ctx, (q, k, v, *extras, *options), output)
         return output
 
     @staticmethod

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from atomattn import _C, layouts, planning
-from atomattn.backends import Attend, Differentiate, Gradients, Offsets, RunPlan
+from atomattn.backends import Attend, Differentiate, Offsets, RunPlan, Scoring
 from atomattn.params import Band, PlanSpec, backward_params, dense_params, forward_params, head_tensor, packed_batch
 from atomattn.params.hardware import hardware
 from atomattn.params.plan import packed_spec
@@ -18,7 +18,16 @@ def prepare_plan(spec: PlanSpec, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -
     return _prepare_forward(lambda q, k, v, out: forward_params(q, k, v, out, plan), q, k, v, out)
 
 
-def prepare_attention(band: Band, q: Tensor, k: Tensor, v: Tensor, out: Tensor, sequences: int | None) -> Attend:
+def prepare_attention(
+    band: Band,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    sequences: int | None,
+    mask: Tensor | None,
+    has_dropout: bool,
+) -> Attend:
     if sequences is None:
         params, size = dense_params(q, k, v, out, band)
         launch = _prepare_forward(lambda q, k, v, out: dense_params(q, k, v, out, band)[0], q, k, v, out, params)
@@ -28,12 +37,12 @@ def prepare_attention(band: Band, q: Tensor, k: Tensor, v: Tensor, out: Tensor, 
         launch, size = prepare_plan(spec, q, k, v, out), planning.workspace_bytes(spec, q.device)
 
     def attend(
-        q: Tensor, k: Tensor, v: Tensor, offsets: Offsets, out: Tensor, lse: Tensor | None, scale: float
+        q: Tensor, k: Tensor, v: Tensor, offsets: Offsets, out: Tensor, lse: Tensor | None, scoring: Scoring
     ) -> None:
         workspace = q.new_empty(size, dtype=torch.uint8) if size else None
         if offsets is not None and workspace is not None:
-            planning.fill(spec, workspace, packed_batch(*offsets))
-        launch(q, k, v, out, lse, workspace, scale)
+            planning.fill(spec, workspace, packed_batch(*_without_spans(offsets)))
+        launch(q, k, v, out, lse, workspace, scoring)
 
     return attend
 
@@ -51,25 +60,35 @@ def _prepare_forward(
     in_place, is_empty = all(map(layouts.has_aligned_rows, (q, k, v, out))), not out.numel()
 
     def launch(
-        q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None, workspace: Tensor | None, scale: float
+        q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None, workspace: Tensor | None, scoring: Scoring
     ) -> None:
         if is_empty:
             return
         addresses = q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), 0 if lse is None else lse.data_ptr()
         if in_place and not (addresses[0] | addresses[1] | addresses[2] | addresses[3]) % 16:
             stream = torch._C._cuda_getCurrentRawStream(device)
-            _C.forward(params, addresses, 0 if workspace is None else workspace.data_ptr(), scale, arch, device, stream)
+            _C.forward(
+                params,
+                addresses,
+                0 if workspace is None else workspace.data_ptr(),
+                _scale_of(scoring),
+                arch,
+                device,
+                stream,
+            )
             return
         with torch.no_grad():
             q, k, v = map(layouts.aligned, (q, k, v))
             result = out if layouts.is_aligned(out) else out.new_empty(out.shape)
-            _prepare_forward(build, q, k, v, result)(q, k, v, result, lse, workspace, scale)
+            _prepare_forward(build, q, k, v, result)(q, k, v, result, lse, workspace, scoring)
             out.copy_(result)
 
     return launch
 
 
-def prepare_backward(band: Band, deterministic: bool, sequences: int | None, *tensors: Tensor) -> Differentiate:
+def prepare_backward(
+    band: Band, deterministic: bool, sequences: int | None, mask: Tensor | None, has_dropout: bool, *tensors: Tensor
+) -> Differentiate:
     """The tensors are grad_out, q, k, v and out, and none is empty."""
     grad_out, q, k, v, out = tensors
     params, size, *plans = backward_params(
@@ -82,21 +101,21 @@ def prepare_backward(band: Band, deterministic: bool, sequences: int | None, *te
     params.grad_q, params.grad_k, params.grad_v = (head_tensor(allocator.meta) for allocator in allocators)
 
     def differentiate(
-        tensors: tuple[Tensor, ...], lse: Tensor, grad_lse: Tensor | None, offsets: Offsets, scale: float
-    ) -> Gradients:
+        tensors: tuple[Tensor, ...], lse: Tensor, grad_lse: Tensor | None, offsets: Offsets, scoring: Scoring
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         addresses = [x.data_ptr() for x in tensors]
         inputs = tensors[1:4]
         if not in_place or any(address % 16 for address in addresses):
             tensors = tuple(map(layouts.aligned, tensors))
-            dq, dk, dv = prepare_backward(band, deterministic, sequences, *tensors)(
-                tensors, lse, grad_lse, offsets, scale
+            dq, dk, dv, deltas = prepare_backward(band, deterministic, sequences, mask, has_dropout, *tensors)(
+                tensors, lse, grad_lse, offsets, scoring
             )
-            return _laid_out_like(inputs[0], dq), _laid_out_like(inputs[1], dk), _laid_out_like(inputs[2], dv)
+            return _laid_out_like(inputs[0], dq), _laid_out_like(inputs[1], dk), _laid_out_like(inputs[2], dv), deltas
 
         gradients, workspace = [allocate() for allocate in allocators], lse.new_empty(size, dtype=torch.uint8)
         stream = torch._C._cuda_getCurrentRawStream(device)
         if offsets is not None:
-            for plan, sides in zip(plans, (offsets, offsets[::-1]), strict=True):
+            for plan, sides in zip(plans, (_without_spans(offsets), _without_spans(offsets)[::-1]), strict=True):
                 if plan is not None:
                     placed = _C.PlanParams(plan)
                     placed.workspace += workspace.data_ptr() - STAND_IN_ADDRESS
@@ -107,13 +126,38 @@ def prepare_backward(band: Band, deterministic: bool, sequences: int | None, *te
             lse.data_ptr(),
             0 if grad_lse is None else grad_lse.data_ptr(),
         ]
-        _C.backward(params, addresses, workspace.data_ptr(), scale, arch, device, stream)
+        _C.backward(params, addresses, workspace.data_ptr(), _scale_of(scoring), arch, device, stream)
         dq, dk, dv = (
             x if parts == 1 else _sum_parts(model, x) for model, x, parts in zip(inputs, gradients, splits, strict=True)
         )
-        return dq, dk, dv
+        return dq, dk, dv, None
 
     return differentiate
+
+
+def empty_packed_mask(mask: Tensor) -> Tensor:
+    """Room for `pack_mask`'s result. The mask's sizes may be symbolic."""
+    return mask.new_empty(0, dtype=torch.uint8)
+
+
+def pack_mask(mask: Tensor) -> Tensor:
+    """For a mask as `Scoring` holds it, which is not empty."""
+    raise NotImplementedError("the cute backend takes no mask: use backend='torch'")
+
+
+def _scale_of(scoring: Scoring) -> float:
+    if (
+        any(x is not None for x in (scoring.alibi_slopes, scoring.sinks, scoring.dropout_seed, scoring.mask))
+        or scoring.softcap
+    ):
+        raise NotImplementedError("the cute backend takes no mask or score variant: use backend='torch'")
+    return scoring.scale
+
+
+def _without_spans(offsets: tuple[Tensor, Tensor, Tensor | None]) -> tuple[Tensor, Tensor]:
+    if offsets[2] is not None:
+        raise NotImplementedError("the cute backend takes no spans: use backend='torch'")
+    return offsets[:2]
 
 
 def _laid_out_like(model: Tensor, gradient: Tensor) -> Tensor:

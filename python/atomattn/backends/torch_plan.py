@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from atomattn import _C, planning
-from atomattn.backends import RunPlan
-from atomattn.backends.torch_tiles import RowBand, Softmax, widen
+from atomattn.backends import RunPlan, Scoring
+from atomattn.backends.torch_tiles import RowBand, Rows, Softmax, keyless_lse
 from atomattn.params import PlanSpec, forward_params
 
 
@@ -25,7 +25,7 @@ def _run_plan(
     out: Tensor,
     lse: Tensor | None,
     workspace: Tensor | None,
-    scale: float,
+    scoring: Scoring,
 ) -> None:
     assert workspace is not None
     params = forward_params(q, k, v, out, planning.params_of(spec, workspace))
@@ -37,7 +37,7 @@ def _run_plan(
     # `out` may be q itself, and tokens that no atom covers need their empty result.
     result = out.new_zeros(out.shape)
     if lse is not None:
-        lse.fill_(-torch.inf)
+        lse.copy_(keyless_lse(scoring, q))
     with torch.autocast(q.device.type, enabled=False):
         for (first_token, first_row, num_rows, kv_head), parts in parts_by_rows.items():
             num_rows = min(num_rows, (len(q) - first_token) * params.h_h_k_ratio - first_row)
@@ -48,11 +48,11 @@ def _run_plan(
                 first_token + rows // params.h_h_k_ratio,
                 kv_head * params.h_h_k_ratio + rows % params.h_h_k_ratio,
             )
-            queries = widen(q[tokens, heads])
-            softmax = Softmax(queries, params.dv)
+            positions = parts[0].request.first_position + tokens - first_token
+            softmax = Softmax(Rows(scoring, q[tokens, heads], heads[:, None], positions[:, None]), params.dv)
             for atom in sorted(parts, key=lambda atom: atom.part):
                 atom.num_rows = num_rows
-                softmax.attend(queries, *_keys_and_values(params, atom, k, v), RowBand(params, atom, q.device), scale)
+                softmax.attend(*_keys_and_values(params, atom, k, v), RowBand.of(params, atom, q.device))
             rows_out, rows_lse = softmax.result()
             result[tokens, heads] = rows_out.to(out.dtype)
             if lse is not None:

@@ -1,11 +1,13 @@
 """Attention in tiles of keys, with torch operations. Tensors are [..., rows or keys, columns]."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from atomattn import _C
+from atomattn import _C, dropout, layouts
+from atomattn.backends import Scoring
 
 _TILE_KEYS = 512
 
@@ -13,40 +15,100 @@ _TILE_KEYS = 512
 State = tuple[Tensor, Tensor]
 
 
-class RowBand:
-    """The keys that each row of an atom sees, counted from the atom's first key."""
+class RowBand(NamedTuple):
+    """The interval that each row sees of some of its sequence's keys. `begin` and `end` are columns."""
 
-    def __init__(self, walk: _C.Walk, atom: _C.Atom, device: torch.device) -> None:
-        self.begin, self.end = (torch.tensor(_C.visible_keys(walk, atom), device=device) - atom.key_begin)[..., None]
-        self.size: int = atom.key_end - atom.key_begin
+    keys: range
+    begin: Tensor
+    end: Tensor
 
-    def tiles(self) -> Iterator[tuple[slice, Tensor]]:
-        """Each tile's keys, and which of them each row must not see."""
-        for first in range(0, self.size, _TILE_KEYS):
-            end = min(first + _TILE_KEYS, self.size)
-            keys = torch.arange(first, end, device=self.begin.device)
-            yield slice(first, end), (keys < self.begin) | (keys >= self.end)
+    @staticmethod
+    def of(walk: _C.Walk, atom: _C.Atom, device: torch.device) -> "RowBand":
+        begin, end = torch.tensor(_C.visible_keys(walk, atom), device=device)[..., None]
+        return RowBand(range(atom.key_begin, atom.key_end), begin, end)
+
+    def tiles(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Each tile's place among these keys, its keys, and which of them each row must not see."""
+        for first in range(0, len(self.keys), _TILE_KEYS):
+            place = slice(first, min(first + _TILE_KEYS, len(self.keys)))
+            keys = torch.arange(place.start, place.stop, device=self.begin.device) + self.keys.start
+            yield place, keys, (keys < self.begin) | (keys >= self.end)
 
 
 def widen(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def keyless_lse(scoring: Scoring, q: Tensor) -> Tensor:
+    """The LSE of rows without keys, as a column over the heads."""
+    if scoring.sinks is None:
+        return q.new_full((q.shape[1], 1), -torch.inf, dtype=layouts.lse_dtype(q))
+    return scoring.sinks[:, None]
+
+
+class Rows:
+    """Some queries, and what their scores depend on.
+
+    The heads, the positions and the flat indices into the LSE are columns that broadcast over q. The mask holds these
+    rows, over all the keys of their sequence.
+    """
+
+    def __init__(
+        self,
+        scoring: Scoring,
+        q: Tensor,
+        heads: Tensor,
+        positions: Tensor,
+        indices: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> None:
+        self.scoring, self.q, self.heads = scoring, widen(q), heads
+        self.positions, self.indices, self.mask = positions, indices, mask
+
+    def capped_products(self, k: Tensor) -> Tensor:
+        products, cap = self.q @ widen(k).mT * self.scoring.scale, self.scoring.softcap
+        return (products / cap).tanh_() * cap if cap else products
+
+    def scores(self, capped: Tensor, keys: Tensor, hidden: Tensor) -> Tensor:
+        """Adds the biases. A hidden key gets -inf, whatever its product was."""
+        if self.scoring.alibi_slopes is not None:
+            capped = capped - self.scoring.alibi_slopes[self.heads] * (self.positions - keys).abs()
+        if self.mask is not None:
+            mask = self.mask if self.mask.shape[-1] == 1 else self.mask[..., keys]
+            capped, hidden = (
+                (capped + mask, hidden | mask.isneginf()) if mask.is_floating_point() else (capped, hidden | ~mask)
+            )
+        return capped.masked_fill(hidden, -torch.inf)
+
+    def dropout_factors(self, keys: Tensor) -> Tensor | float:
+        seed, p = self.scoring.dropout_seed, self.scoring.dropout_p
+        if seed is None or self.indices is None:
+            return 1.0
+        return dropout.kept(seed, p, self.indices, keys).to(self.q.dtype) / (1 - p)
+
+
 class Softmax:
     """A running softmax over tiles of scores, with its weighted sum of values."""
 
-    def __init__(self, q: Tensor, head_dim_v: int) -> None:
+    def __init__(self, rows: Rows, head_dim_v: int) -> None:
+        self.rows, q = rows, rows.q
         self.top = q.new_full((*q.shape[:-1], 1), torch.finfo(q.dtype).min)
         self.sum = torch.zeros_like(self.top)
         self.values = q.new_zeros(*q.shape[:-1], head_dim_v)
+        if rows.scoring.sinks is not None:
+            self._weigh(rows.scoring.sinks[rows.heads])
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, band: RowBand, scale: float) -> None:
-        for keys, hidden in band.tiles():
-            scores = (q @ widen(k[..., keys, :]).mT * scale).masked_fill_(hidden, -torch.inf)
-            top = torch.maximum(self.top, scores.amax(-1, keepdim=True))
-            weights, decay = (scores - top).exp_(), (self.top - top).exp_()
-            self.top, self.sum = top, self.sum * decay + weights.sum(-1, keepdim=True)
-            self.values = self.values * decay + weights @ widen(v[..., keys, :])
+    def attend(self, k: Tensor, v: Tensor, band: RowBand) -> None:
+        """k and v hold the band's keys."""
+        for place, keys, hidden in band.tiles():
+            weights = self._weigh(self.rows.scores(self.rows.capped_products(k[..., place, :]), keys, hidden))
+            self.values += (weights * self.rows.dropout_factors(keys)) @ widen(v[..., place, :])
 
     def result(self) -> State:
         return self.values / self.sum.masked_fill(self.sum == 0, 1), (self.top + self.sum.log()).squeeze(-1)
+
+    def _weigh(self, scores: Tensor) -> Tensor:
+        top = torch.maximum(self.top, scores.amax(-1, keepdim=True))
+        weights, decay = (scores - top).exp_(), (self.top - top).exp_()
+        self.top, self.sum, self.values = top, self.sum * decay + weights.sum(-1, keepdim=True), self.values * decay
+        return weights

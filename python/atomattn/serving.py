@@ -1,0 +1,121 @@
+"""Attention on a paged KV cache, which runs a plan once a layer."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypedDict, overload
+
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from atomattn import backends, checks, layouts, tracing
+from atomattn.backends import RunPlan, cute, torch_plan
+from atomattn.paged import Plan, spec_of
+from atomattn.params import PlanSpec
+from atomattn.scoring import check_scoring
+
+
+class _Keywords(TypedDict, total=False):
+    out: Tensor | None
+    scale: float | None
+    softcap: float | None
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+
+
+@overload
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    plan: Plan,
+    *,
+    return_lse: Literal[False] = ...,
+    **options: Unpack[_Keywords],
+) -> Tensor: ...
+@overload
+def paged_attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, plan: Plan, *, return_lse: Literal[True], **options: Unpack[_Keywords]
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def paged_attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, plan: Plan, *, return_lse: bool, **options: Unpack[_Keywords]
+) -> Tensor | tuple[Tensor, Tensor]: ...
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    plan: Plan,
+    *,
+    out: Tensor | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attends q [T, H, D] to the caches [NB, P, Hk, D] and [NB, P, Hk, Dv], outside autograd.
+
+    Returns the output [T, H, Dv], and with `return_lse` also the LSE [H, T]. A token outside every request gets the
+    output 0 and the LSE -inf, or its sink. `softcap`, `alibi_slopes` and `sinks` are as in `attention`.
+    """
+    if not isinstance(plan, Plan):
+        raise TypeError(f"plan must be a Plan from atomattn.plan, not {type(plan).__name__}")
+    spec, options = plan.spec, (plan.spec, plan.device, plan.backend)
+    launch = None if tracing.is_traced(q) else _launches(options, q, k_cache, v_cache, out)
+    if launch is None:
+        _check(options, q, k_cache, v_cache, out)
+
+    if out is None:
+        out = q.new_empty(q.shape[0], spec.heads_q, spec.head_dim_v)
+    elif launch is not None:
+        torch.autograd.graph.increment_version(out)
+    lse = layouts.empty_lse(q) if return_lse else None
+    if launch is None:
+        torch.ops.atomattn.paged_attention(
+            q, k_cache, v_cache, out, lse, plan.workspace, plan.spec_fields, scale, softcap, alibi_slopes, sinks
+        )
+    else:
+        launch(q, k_cache, v_cache, out, lse, plan.workspace, check_scoring(q, scale, softcap, alibi_slopes, sinks))
+    return out if lse is None else (out, lse)
+
+
+_Options = tuple[PlanSpec, torch.device, str]
+
+
+def _check(options: _Options, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor | None) -> None:
+    spec, device, backend = options
+    backends.check_dtype(backend, "q", checks.tensor("q", q, "tokens", "heads", "head_size", device=device).dtype)
+    tokens = checks.like("q", q, q, tokens=None, heads=spec.heads_q, head_size=spec.head_dim).shape[0]
+    if tokens > spec.max_tokens:
+        raise ValueError(f"q has {tokens} tokens, but the plan's max_tokens is {spec.max_tokens}")
+    checks.caches(q, ("k_cache", k_cache), ("v_cache", v_cache), spec.page_size, spec.heads_kv, spec.head_dim_v)
+    if out is not None:
+        checks.writable("out", checks.like("out", out, q, tokens=tokens, heads=spec.heads_q, head_size=spec.head_dim_v))
+
+
+@layouts.by_layout
+def _launches(options: _Options, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor | None) -> RunPlan:
+    _check(options, q, k_cache, v_cache, out)
+    spec, _, backend = options
+    if out is None:
+        out = torch.empty(q.shape[0], spec.heads_q, spec.head_dim_v, dtype=q.dtype, device="meta")
+    prepare = cute.prepare_plan if backend == "cute" else torch_plan.prepare_plan
+    return prepare(spec, q, k_cache, v_cache, out)
+
+
+@tracing.op(
+    "paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) workspace, "
+    "SymInt[] spec, float? scale, float? softcap, Tensor? alibi_slopes, Tensor? sinks) -> ()"
+)
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor | None,
+    workspace: Tensor,
+    spec: Sequence[int],
+    *scoring: Any,
+) -> None:
+    options = spec_of(spec), q.device, "cute" if workspace.is_cuda else "torch"
+    _launches(options, q, k, v, out)(q, k, v, out, lse, workspace, check_scoring(q, *scoring))
