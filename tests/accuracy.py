@@ -17,6 +17,8 @@ FLOOR = {torch.bfloat16: 2**-9, torch.float16: 2**-12, torch.float32: 1e-6, torc
 ROW_FLOOR_FACTOR = 4
 # The LSE is float32 for every input dtype.
 LSE_FLOOR = 1e-5
+# The options that a score grows with, beside the scale.
+SCORE_TERMS = ("softcap", "alibi_slopes", "mask", "sinks")
 
 
 def assert_accurate(out, plain, exact, term_sizes=None):
@@ -78,26 +80,34 @@ def assert_same_bits(result, expected):
     torch.testing.assert_close(result, expected, rtol=0, atol=0)
 
 
-def gradient_term_sizes(grad_out, grad_lse, q, k, v, *, scale=None, **band):
+def gradient_term_sizes(grad_out, grad_lse, q, k, v, *, scale=None, dropout_p=0.0, **options):
     """For each row of dq, dk and dv, the norm that it would have if its terms had random signs. Inputs are dense.
 
-    With weights P, a score's gradient is about P * (|grad_out| |v| / sqrt(Dv) + grad_lse). Attention at twice the
-    scale has weights in proportion to P squared, so it sums the squared terms over keys, and its dv over queries.
+    With weights P, a score's gradient is about P * (|grad_out| |v| / sqrt(Dv) + grad_lse). Attention with doubled
+    scores has weights in proportion to P squared, so it sums the squared terms over keys, and its dv over queries.
+    Dropout only thins the terms out, and is left aside.
     """
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     q_squared, k_squared, v_squared, grad_squared = (x.square().sum(-1, keepdim=True) for x in (q, k, v, grad_out))
     by_query = torch.cat([grad_squared / v.shape[-1], grad_lse.square()[..., None]], -1) * scale**2
     by_key = torch.cat([v_squared, torch.ones_like(v_squared)], -1)
 
-    _, lse = reference.attention(q, k, by_key, scale=scale, return_lse=True, **band)
+    _, lse = reference.attention(q, k, by_key, scale=scale, return_lse=True, **options)
     values = torch.cat([by_key * k_squared, k_squared], -1).requires_grad_()
-    over_keys, doubled_lse = reference.attention(q, k, values, scale=2 * scale, return_lse=True, **band)
+    doubled = {name: _doubled(options[name]) for name in SCORE_TERMS if name in options}
+    over_keys, doubled_lse = reference.attention(q, k, values, scale=2 * scale, return_lse=True, **options | doubled)
     proportion = (doubled_lse - 2 * lse).exp().nan_to_num()[..., None]
     (over_queries,) = torch.autograd.grad(
         over_keys, values, proportion * torch.cat([by_query * q_squared, grad_squared], -1)
     )
     squares = proportion * by_query * over_keys.detach()[..., :2], by_key * over_queries[..., :2], over_queries[..., 2:]
     return [x.sum(-1).sqrt() for x in squares]
+
+
+def _doubled(term):
+    if not isinstance(term, torch.Tensor):
+        return term and 2 * term
+    return 2 * term.detach().double() if term.is_floating_point() else term
 
 
 def _locate(wrong):

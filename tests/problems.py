@@ -45,7 +45,7 @@ class Problem:
 
     def attend(self, q, k, v, **options):
         call = atomattn.varlen_attention if self.offsets else atomattn.attention
-        return call(q, k, v, **self.offsets, return_lse=True, **self.options, **options)
+        return call(q, k, v, **self.offsets, return_lse=True, **self.options | options)
 
     def backward(self, out, lse, **options):
         options |= self.offsets | self.options
@@ -69,7 +69,7 @@ class Problem:
 
     def expected(self):
         """The reference's results, in this problem's dtype."""
-        return self.differentiate(self._reference)
+        return self.differentiate(self.reference)
 
     def check(self, results):
         wide = self.to(torch.float64)
@@ -87,17 +87,9 @@ class Problem:
         bounds = (itertools.starmap(slice, itertools.pairwise(x.tolist())) for x in self.offsets.values())
         return list(zip(*bounds, strict=True))
 
-    def _reference(self, q, k, v):
-        if not self.offsets:
-            return reference.attention(q, k, v, return_lse=True, **self.options)
-        out = q.new_zeros(self.grad_out.shape)
-        lse = q.new_full((q.shape[1], len(q)), -math.inf, dtype=torch.promote_types(q.dtype, torch.float32))
-        for rows, keys in self.sequences():
-            part, part_lse = reference.attention(
-                *map(_as_dense, (q[rows], k[keys], v[keys])), return_lse=True, **self.options
-            )
-            out[rows], lse[:, rows] = part[0].transpose(0, 1), part_lse[0]
-        return out, lse
+    def reference(self, q, k, v, **options):
+        call = reference.varlen_attention if self.offsets else reference.attention
+        return call(q, k, v, **self.offsets, return_lse=True, **self.options | options)
 
     def _term_sizes(self):
         if not self.offsets:
@@ -107,7 +99,8 @@ class Problem:
         dq, dk, dv = (x.new_zeros(x.shape[:2]) for x in self.inputs)
         for rows, keys in self.sequences():
             parts = self.grad_out[rows], grad_lse[rows], self.q[rows], self.k[keys], self.v[keys]
-            dq[rows], dk[keys], dv[keys] = (x[0].T for x in gradient_term_sizes(*map(_as_dense, parts), **self.options))
+            options = {name: x[rows] if name == "spans" else x for name, x in self.options.items()}
+            dq[rows], dk[keys], dv[keys] = (x[0].T for x in gradient_term_sizes(*map(_as_dense, parts), **options))
         return dq, dk, dv
 
 

@@ -61,6 +61,24 @@ def test_rows_without_keys(device):
     problem.check(Results(out, tops, *bhsd.flash_attention_bwd(*problem.inputs, out, problem.grad_out, sums, tops)))
 
 
+@pytest.mark.parametrize("masked", [False, True], ids=["unmasked", "masked"])
+@pytest.mark.parametrize(
+    "given",
+    [{}, {"is_causal": True}, {"is_causal": True, "causal_offset": 9, "scale": -0.2}],
+    ids=["plain", "causal", "offset"],
+)
+def test_gqa_prefill(device, masked, given):
+    mask = torch.rand(2, 40, 70, device=device) < 0.5 if masked else None
+    options = {
+        "causal": "is_causal" in given,
+        "causal_offset": given.get("causal_offset", 0),
+        "scale": given.get("scale"),
+    }
+    problem = make_problem((40, 70), device, sizes=(128, 128), mask=mask[:, None] if masked else None, **options)
+    lse = problem.run().lse
+    problem.check(problem.differentiate(lambda *inputs: (bhsd.gqa_prefill_attn(*inputs, mask, **given), lse)))
+
+
 def test_bad_arguments(device):
     problem = make_problem((5, 5), device)
     out, sums, tops = bhsd.flash_attention_fwd(*problem.inputs)
@@ -68,3 +86,7 @@ def test_bad_arguments(device):
         bhsd.flash_attention(*problem.inputs, math.nan)
     with pytest.raises(ValueError, match="L and M must"):
         bhsd.flash_attention_bwd(*problem.inputs, out, problem.grad_out, sums[:1], tops)
+    with pytest.raises(ValueError, match=r"mask must have the shape \[B, Sq, Sk\]"):
+        bhsd.gqa_prefill_attn(*problem.inputs, torch.ones(5, 5, dtype=torch.bool, device=device))
+    with pytest.raises(TypeError, match="mask must have the dtype bool"):
+        bhsd.gqa_prefill_attn(*problem.inputs, torch.ones(2, 5, 5, device=device))

@@ -29,9 +29,15 @@ def random_qkv(rows, keys, heads=(4, 2), head_dim=8, head_dim_v=6):
         ({"window": (0, 0)}, "..#.. ...#. ....#"),
         ({"window": (-1, 1)}, "####. ##### #####"),
         ({"window": (0, -1)}, "..### ...## ....#"),
+        ({"chunk": 2}, "##... ..##. ..##. ....#"),
+        ({"chunk": 3, "causal": True}, "##... ###.. ...#. ...##"),
+        ({"chunk": 2}, ".. ## ##"),
+        ({"window": (0, 0), "spans": torch.tensor([[0, 0], [1, 4], [1, 4], [3, 3]])}, "#... .### .### ...#"),
+        ({"causal": True, "mask": torch.tensor([True, False, True])}, "#.. #.#"),
+        ({"mask": torch.tensor([[-3.0], [-math.inf]])}, "### ..."),
         ({"window": (1, 100)}, "## ## ## ## ## ## ## ##"),
     ],
-    ids=str,
+    ids=lambda x: x if isinstance(x, str) else "-".join(x),
 )
 def test_rows_see_the_pictured_keys(options, picture):
     expected = torch.tensor([[key == "#" for key in row] for row in picture.split()])
@@ -55,6 +61,31 @@ def test_lse_is_the_natural_log_sum_exp():
     torch.testing.assert_close(lse, (0.3 * q @ k.mT).exp().tril().sum(-1).log())
 
 
+def test_score_variants_follow_their_formula():
+    q, k, v = random_qkv(3, 5, heads=(2, 2))
+    slopes, sinks, bias = (torch.randn(shape, dtype=torch.float64) for shape in (2, 2, (3, 5)))
+    distances = torch.tensor([[2, 1, 0, 1, 2], [3, 2, 1, 0, 1], [4, 3, 2, 1, 0]])
+    terms = (1.5 * torch.tanh(0.3 * q @ k.mT / 1.5) - slopes[:, None, None] * distances + bias).exp()
+    sums = terms.sum(-1) + sinks.exp()[:, None]
+    options = {"scale": 0.3, "softcap": 1.5, "alibi_slopes": slopes, "mask": bias, "sinks": sinks}
+    result = reference.attention(q, k, v, return_lse=True, **options)
+    torch.testing.assert_close(result, (terms / sums[..., None] @ v, sums.log()))
+
+
+@pytest.mark.parametrize("options", [{}, {"window": (2, 0)}, {"chunk": 4}], ids=str)
+def test_a_tree_node_equals_its_path_decoded_alone(options):
+    cached, paths = 6, [[0], [0, 1], [0, 2], [0, 2, 3], [0, 1, 4]]
+    tree = torch.tensor([[node in path for node in range(6)] for path in paths])
+    q, k, v = (x[:1] for x in random_qkv(5, cached + 5))
+    metadata = torch.tensor([0, 5]), torch.tensor([cached + 5]), torch.tensor([[0]])
+    paged = q[0].transpose(0, 1), k.transpose(1, 2), v.transpose(1, 2)
+    out = reference.paged_attention(*paged, *metadata, tree_mask=tree, **options)
+    for node, path in enumerate(paths):
+        keys = [*range(cached), *(cached + step for step in path)]
+        alone = reference.attention(q[:, :, [node]], k[:, :, keys], v[:, :, keys], causal=True, **options)
+        torch.testing.assert_close(out[node], alone[0, :, 0])
+
+
 def test_16_bit_inputs_give_a_float32_lse(dtype):
     out, lse = reference.attention(*(x.to(dtype) for x in random_qkv(3, 4)), return_lse=True)
     assert (out.dtype, lse.dtype) == (dtype, torch.float32)
@@ -74,9 +105,10 @@ def test_rows_without_keys(keys):
 
 def test_blocks_of_rows_change_nothing(monkeypatch):
     q, k, v = random_qkv(11, 13)
-    whole = reference.attention(q, k, v, window=(3, 1), return_lse=True)
+    options = {"window": (3, 1), "mask": torch.randn(11, 13), "dropout_p": 0.3, "dropout_seed": torch.tensor([5])}
+    whole = reference.attention(q, k, v, return_lse=True, **options)
     monkeypatch.setattr(reference, "_SCORES_PER_BLOCK", 2 * 4 * 13 * 3)
-    torch.testing.assert_close(reference.attention(q, k, v, window=(3, 1), return_lse=True), whole)
+    torch.testing.assert_close(reference.attention(q, k, v, return_lse=True, **options), whole)
 
 
 @pytest.mark.parametrize("lse_weight", [0, 1], ids=["out", "out-and-lse"])

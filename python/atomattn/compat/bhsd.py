@@ -1,13 +1,16 @@
-"""The plain interface on [B, H, N, D] tensors. It is not causal, and a scale that is not positive means D ** -0.5."""
+"""Plain interfaces on [B, H, N, D] tensors.
+
+The `flash_attention` calls are not causal, and there a scale that is not positive means D ** -0.5.
+"""
 
 # ruff: noqa: E741
 
 import torch
 from torch import Tensor
 
-from atomattn import attention, attention_backward
+from atomattn import attention, attention_backward, checks
 
-__all__ = ["flash_attention", "flash_attention_bwd", "flash_attention_fwd"]
+__all__ = ["flash_attention", "flash_attention_bwd", "flash_attention_fwd", "gqa_prefill_attn"]
 
 # With its scores this many times larger, a row's LSE exceeds the largest of them by at most log(N), even if all tie.
 _SHARPENING = 2.0**30
@@ -38,6 +41,27 @@ def flash_attention_bwd(
     if L.shape != M.shape:
         raise ValueError(f"L and M must both have the shape [B, H, N], not {list(L.shape)} and {list(M.shape)}")
     return attention_backward(dO, Q, K, V, O, M + L.log(), scale=_given(scale))
+
+
+def gqa_prefill_attn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    is_causal: bool = False,
+    causal_offset: int = 0,
+    scale: float | None = None,
+) -> Tensor:
+    """Attends q [B, H, Sq, D] to k and v [B, Hk, Sk, D]. Differentiable.
+
+    The boolean mask is [B, Sq, Sk], and keeps where it is true. With `is_causal`, row i sees the keys up to
+    i + `causal_offset`.
+    """
+    if mask is not None:
+        if checks.tensor("mask", mask, "B", "Sq", "Sk").dtype != torch.bool:
+            raise TypeError(f"mask must have the dtype bool, not {mask.dtype}")
+        mask = mask[:, None]
+    return attention(q, k, v, mask=mask, causal=is_causal, causal_offset=causal_offset, scale=scale)
 
 
 def _given(scale: float) -> float | None:
