@@ -12,6 +12,7 @@ void bind_params(pybind11::module_& module);
 void bind_atoms(pybind11::module_& module);
 void bind_launches(pybind11::module_& module);
 void bind_layouts(pybind11::module_& module);
+void bind_locate(pybind11::module_& module);
 void bind_ops(pybind11::module_& module);
 
 template <class Class, class Struct, class Field>

@@ -20,6 +20,7 @@ PYBIND11_MODULE(_C, module) {
   atomattn::bind_atoms(module);
   atomattn::bind_launches(module);
   atomattn::bind_layouts(module);
+  atomattn::bind_locate(module);
   atomattn::bind_ops(module);
 #ifdef ATOMATTN_ARCHS
   module.attr("archs") = std::vector<int>{ATOMATTN_ARCHS};
