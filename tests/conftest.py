@@ -1,5 +1,7 @@
 """Fixtures and options. `-k cuda` selects the tests that need a GPU, and `-k "not cuda"` the others."""
 
+import os
+
 import pytest
 import torch
 
@@ -8,6 +10,8 @@ from atomattn.params import backward
 pytest.register_assert_rewrite("accuracy", "batches", "problems")
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+if "cuda" not in DEVICES:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
 
 
 def pytest_addoption(parser):

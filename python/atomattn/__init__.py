@@ -1,6 +1,7 @@
 """Exact attention for NVIDIA GPUs, scheduled by atoms."""
 
 from atomattn import params, reference
+from atomattn.backends.choice import select_backend
 from atomattn.cache import append_kv
 from atomattn.deepspeed import build_atoms, flash_attn_by_atoms
 from atomattn.masks import PackedMask, pack_mask
@@ -23,5 +24,6 @@ __all__ = [
     "params",
     "plan",
     "reference",
+    "select_backend",
     "varlen_attention",
 ]

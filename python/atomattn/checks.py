@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 MAX_HEADS = 2**15 - 1
 MAX_LENGTH = 2**30 - 1
 
@@ -88,8 +88,8 @@ def head_size(name: str, value: object) -> int:
     size = whole(name, value, 1)
     if size == 576:
         raise ValueError(f"{name} is 576, but MLA decode is not supported: a head size must be at most {MAX_HEAD_DIM}")
-    if size % 8 or size > MAX_HEAD_DIM:
-        raise ValueError(f"{name} must be a head size that is a multiple of 8 and at most {MAX_HEAD_DIM}, not {size}")
+    if size > MAX_HEAD_DIM:
+        raise ValueError(f"{name} must be a head size of at most {MAX_HEAD_DIM}, not {size}")
     return size
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from atomattn import backends, checks, layouts, planning, tracing
-from atomattn.backends import RunPlan, Scoring, cute, torch_plan
+from atomattn.backends import RunPlan, Scoring, choice
 from atomattn.params import PlanSpec, deepspeed_batch
 
 
@@ -73,8 +73,7 @@ def _split_heads(name: str, tensor: Tensor, head_dim: int) -> Tensor:
 
 @layouts.by_layout
 def _launches(causal: bool, out: Tensor, q: Tensor, k: Tensor, v: Tensor, atoms: Tensor) -> tuple[PlanSpec, RunPlan]:
-    backend = backends.choose(q.device)
-    backends.check_dtype(backend, "q", q.dtype)
+    backend = choice.select(q.device, q.dtype, (k.shape[3], v.shape[3]), backends.choose(q.device)).backend
     _, page_size, heads_kv, head_dim = k.shape
     tokens, heads_q, _ = checks.like("q", q, q, tokens=None, heads=None, head_size=head_dim).shape
     checks.head_ratio(heads_q, heads_kv, ("q's heads", "k's heads"))
@@ -87,7 +86,7 @@ def _launches(causal: bool, out: Tensor, q: Tensor, k: Tensor, v: Tensor, atoms:
 
     spec = PlanSpec("deepspeed", len(atoms), tokens, 0, heads_q, heads_kv, head_dim, v.shape[3], page_size, causal)
     planning.check_limits(spec)
-    prepare = cute.prepare_plan if backend == "cute" else torch_plan.prepare_plan
+    prepare = choice.implementation(backend).prepare_plan
     return spec, prepare(spec, q, k, v, out)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from atomattn import backends, checks, planning, tracing
+from atomattn.backends import choice
 from atomattn.params import PlanSpec, paged_batch
 
 
@@ -79,7 +80,8 @@ def plan(
     )
     checks.head_ratio(spec.heads_q, spec.heads_kv)
     planning.check_limits(spec)
-    made = Plan(spec, device, backends.choose(device, backend))
+    selection = choice.select(device, None, (spec.head_dim, spec.head_dim_v), backends.choose(device, backend))
+    made = Plan(spec, device, selection.backend)
     made.update(cu_seqlens_q, kv_lens, block_table)
     return made
 

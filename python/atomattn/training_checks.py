@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from atomattn import backends, checks, layouts, masks
+from atomattn import checks, layouts, masks
+from atomattn.backends import choice
 from atomattn.params import Band
 
 
@@ -74,12 +75,12 @@ def check_inputs(options: Options, q: Tensor, k: Tensor, v: Tensor, extras: Extr
     """Returns the backend, and the number of sequences if they are packed."""
     is_packed = extras.cu_seqlens_q is not None or extras.cu_seqlens_k is not None
     dims = ("tokens", "heads", "head_size") if is_packed else ("batch", "heads", "length", "head_size")
-    backend = backends.choose(checks.tensor("q", q, *dims).device, options.backend)
-    backends.check_dtype(backend, "q", q.dtype)
+    checks.tensor("q", q, *dims)
     sizes: dict[str, int | None] = dict.fromkeys(dims) | {"head_size": checks.head_size("q's head size", q.shape[-1])}
+    head_dims = q.shape[-1], checks.head_size("v's head size", checks.tensor("v", v, *dims).shape[-1])
+    backend = choice.select(q.device, q.dtype, head_dims, options.backend).backend
     checks.like("k", k, q, **sizes | ({} if is_packed else {"batch": q.shape[0]}))
     checks.like("v", v, q, **dict(zip(dims, (*k.shape[:-1], None), strict=True)))
-    checks.head_size("v's head size", v.shape[-1])
     checks.head_ratio(
         checks.whole("q's heads", q.shape[1], 0, checks.MAX_HEADS), k.shape[1], ("q's heads", "k's heads")
     )

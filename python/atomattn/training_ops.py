@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from atomattn import layouts, masks, tracing
-from atomattn.backends import Attend, Differentiate, Offsets, Scoring, cute, torch_dense
+from atomattn.backends import Attend, Differentiate, Offsets, Scoring, choice, torch_dense
 from atomattn.scoring import check_scoring, sink_gradients
 from atomattn.training_checks import Extras, Options, check_inputs, check_results
 
@@ -45,7 +45,7 @@ def _forward_launches(
     options, extras = Options(*fields), Extras(*optional)
     backend, sequences = check_inputs(options, q, k, v, extras)
     allocate = layouts.Allocator(q, last_size=v.shape[-1])
-    prepare = cute.prepare_attention if backend == "cute" else torch_dense.prepare_attention
+    prepare = choice.implementation(backend).prepare_attention
     return prepare(options.band, q, k, v, allocate.meta, sequences, *_variants(q, extras)), allocate
 
 
@@ -66,7 +66,7 @@ def _backward_launches(
     check_results(q, v, out, grad_out, lse, grad_lse)
     if not (q.numel() and k.numel()):
         return _zero_gradients
-    prepare = cute.prepare_backward if backend == "cute" else torch_dense.prepare_backward
+    prepare = choice.implementation(backend).prepare_backward
     return prepare(options.band, options.deterministic, sequences, *_variants(q, extras), grad_out, q, k, v, out)
 
 

@@ -10,6 +10,7 @@ from atomattn import _C
 from atomattn.params.hardware import Hardware, hardware
 from atomattn.params.walk import Band
 
+MAX_CUTE_HEAD_DIM = 256
 _MAX_BOX_ROWS = 64
 _MAX_HEAD_LANES = 4
 
@@ -56,7 +57,7 @@ def plan_params(spec: PlanSpec, device: torch.device) -> _C.PlanParams:
     tile = choose_tile(machine, spec.head_dim, spec.head_dim_v, mean_rows)
     params.max_requests, params.max_tokens, params.max_columns = spec.max_requests, spec.max_tokens, spec.max_columns
     params.h_k, params.h_h_k_ratio = spec.heads_kv, spec.heads_q // spec.heads_kv
-    params.d_rounded, params.dv_rounded = tile.head_dim, tile.head_dim_v
+    params.d_rounded, params.dv_rounded = max(tile.head_dim, spec.head_dim), max(tile.head_dim_v, spec.head_dim_v)
     params.tile_rows, params.tile_keys = tile.rows, tile.keys
     params.is_paged, params.page_size = spec.source != "packed", spec.page_size
     params.box_rows = paged_box_rows(spec.page_size, tile) if params.is_paged else 1
@@ -71,7 +72,8 @@ def plan_params(spec: PlanSpec, device: torch.device) -> _C.PlanParams:
 
 def choose_tile(machine: Hardware, head_dim: int, head_dim_v: int, rows: int) -> _C.Tile:
     """The forward tile for requests of about this many rows. A taller one wastes more on short requests."""
-    return _C.forward_tile(machine.arch, head_dim, head_dim_v, 192 if rows >= 2048 else 128)
+    sizes = min(head_dim, MAX_CUTE_HEAD_DIM), min(head_dim_v, MAX_CUTE_HEAD_DIM)
+    return _C.forward_tile(machine.arch, *sizes, 192 if rows >= 2048 else 128)
 
 
 def paged_box_rows(page_size: int, tile: _C.Tile) -> int:

@@ -1,0 +1,143 @@
+"""The Triton backend. Without a GPU, the small cases run in Triton's interpreter."""
+
+import math
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from accuracy import assert_same_bits
+from conftest import DEVICES
+from problems import KINDS, make_problem
+from views import VIEWS
+
+pytest.importorskip("triton")
+
+# Small blocks give small problems several tiles.
+SMALL = "triton:rows=16,keys=16"
+DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=["fp32", "bf16", "fp16"])
+
+
+@pytest.fixture(params=DEVICES[-1:])
+def device(request, monkeypatch):
+    if request.param == "cpu":
+        from triton.runtime import interpreter
+
+        patch_tensors = interpreter._patch_lang_tensor
+
+        def patch_index_too(tensor, scope):
+            """The interpreter's scalars are arrays of one element, which NumPy 2.4 no longer takes for ints."""
+            patch_tensors(tensor, scope)
+            scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+        monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_index_too)
+    return torch.device(request.param)
+
+
+def small_problem(lengths, device, **options):
+    defaults = {"dtype": torch.float32, "batch": 1, "heads": (2, 1), "sizes": (16, 16)}
+    return make_problem(lengths, device, **defaults | options)
+
+
+def variants(device, heads):
+    return {
+        "softcap": 1.5,
+        "alibi_slopes": torch.rand(heads, device=device) / 8,
+        "sinks": torch.randn(heads, device=device),
+        "dropout_p": 0.25,
+        "dropout_seed": torch.tensor([-(3**39)], device=device),
+    }
+
+
+def check(problem, backend="triton"):
+    problem.check(problem.run(backend=backend))
+
+
+class TestSmall:
+    @pytest.mark.parametrize(
+        "band",
+        [{"causal": True}, {"window": (5, 3), "causal_offset": -6}, {"chunk": 7}],
+        ids=["causal", "window", "chunk"],
+    )
+    def test_bands(self, device, band):
+        check(small_problem((19, 35), device, with_grad_lse=True, **band), SMALL)
+
+    def test_heads_larger_than_the_blocks(self, device):
+        problem = small_problem((5, 9), device, dtype=torch.float16, batch=2, heads=(4, 2), sizes=(21, 17))
+        check(problem, f"{SMALL},depth=16,columns=16")
+
+    @pytest.mark.parametrize("kind", ["bool", "float"])
+    def test_masks_with_every_variant(self, device, kind):
+        hidden = torch.rand(2, 9, 20, device=device) < 0.3
+        hidden[:, 4] = True
+        mask = ~hidden if kind == "bool" else torch.randn(hidden.shape, device=device).masked_fill(hidden, -math.inf)
+        check(small_problem((9, 20), device, mask=mask, **variants(device, 2)), SMALL)
+
+    def test_packed_with_spans_and_padding(self, device):
+        spans = torch.zeros(25, 2, dtype=torch.int64, device=device)
+        spans[15:22] = torch.tensor([12, 19])
+        options = {"padding": (2, 2), "causal": True, "spans": spans, **variants(device, 2)}
+        check(small_problem([(1, 18), (0, 0), (20, 20)], device, **options), SMALL)
+
+    @pytest.mark.parametrize("lengths", [(1, 530), [(1, 530)]], ids=["dense", "packed"])
+    def test_long_keys_are_split(self, device, lengths):
+        problem = small_problem(lengths, device, padding=(1, 0), sinks=torch.randn(2, device=device))
+        check(problem, "triton:keys=128,rows=16")
+
+    def test_any_strides(self, device):
+        problem = small_problem((5, 9), device)
+        q, k, v = (VIEWS[name](x) for name, x in zip(list(VIEWS)[3:], problem.inputs, strict=True))
+        check(replace(problem, q=q, k=k, v=v, grad_out=problem.grad_out[..., :1].expand(-1, -1, -1, 16)))
+
+
+@pytest.mark.cuda
+class TestOnCuda:
+    @DTYPES
+    @pytest.mark.parametrize(
+        "sizes", [(1, 3), (64, 64), (72, 128), (192, 128), (256, 256), (300, 40), (512, 512)], ids=str
+    )
+    def test_head_sizes(self, dtype, sizes):
+        check(make_problem((150, 203), "cuda", dtype=dtype, sizes=sizes, causal=True))
+
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+    @pytest.mark.parametrize("lengths", KINDS.values(), ids=KINDS)
+    def test_variants(self, dtype, lengths):
+        options = {"window": (300, 20), "chunk": 500, "with_grad_lse": True, **variants("cuda", 4)}
+        check(make_problem(lengths, "cuda", dtype=dtype, padding=(3, 5), **options))
+
+    @pytest.mark.parametrize("size", [64, 128, 256, 512])
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+    def test_a_float_mask_fits_in_shared_memory(self, dtype, size):
+        mask = torch.randn(2, 1, 160, 208, device="cuda")
+        check(make_problem((160, 208), "cuda", dtype=dtype, sizes=(size, size), mask=mask))
+
+    @pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 128), (torch.bfloat16, 512)], ids=["fp32", "512"])
+    def test_it_serves_by_default_and_repeats_its_bits(self, dtype, size):
+        problem = make_problem((1, 5000), "cuda", dtype=dtype, sizes=(size, size))
+        results = problem.run()
+        problem.check(results)
+        assert_same_bits(results, problem.run(backend="triton"))
+
+    def test_more_heads_than_a_grid_dimension_holds(self):
+        check(make_problem((4, 4), "cuda", dtype=torch.float32, batch=66_000, heads=(1, 1)))
+
+    def test_graph_replay_sees_new_inputs(self):
+        problem = make_problem(KINDS["packed"], "cuda", dtype=torch.float32, causal=True)
+        problem.differentiate()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            results = problem.differentiate()
+        problem.q.normal_()
+        graph.replay()
+        problem.check(results)
+
+
+def test_the_package_works_without_triton():
+    script = (
+        "import sys; sys.modules['triton'] = None\n"
+        "import torch, atomattn\n"
+        "x = torch.ones(1, 1, 2, 8)\n"
+        "print(atomattn.attention(x, x, x).sum().item(), atomattn.select_backend(x, x, x).passed_over['triton'])"
+    )
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert output == "16.0 Triton is not installed\n"
