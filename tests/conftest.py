@@ -5,9 +5,10 @@ import os
 import pytest
 import torch
 
+from atomattn.backends import torch_dense, torch_tiles
 from atomattn.params import backward
 
-pytest.register_assert_rewrite("accuracy", "batches", "problems")
+pytest.register_assert_rewrite("accuracy", "batches", "problems", "variants")
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 if "cuda" not in DEVICES:
@@ -50,3 +51,10 @@ def fuse_early(monkeypatch):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """Lets small problems span several of the torch backend's tiles."""
+    monkeypatch.setattr(torch_dense, "_TILE_ROWS", 24)
+    monkeypatch.setattr(torch_tiles, "_TILE_KEYS", 20)

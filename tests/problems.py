@@ -48,7 +48,7 @@ class Problem:
         return call(q, k, v, **self.offsets, return_lse=True, **self.options | options)
 
     def backward(self, out, lse, **options):
-        options |= self.offsets | self.options
+        options = self.offsets | self.options | options
         return atomattn.attention_backward(self.grad_out, *self.inputs, out, lse, grad_lse=self.grad_lse, **options)
 
     def differentiate(self, attend=None, **options):

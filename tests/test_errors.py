@@ -11,6 +11,13 @@ import atomattn
 from atomattn import _C, backends
 
 REQUESTS = [(1, 40), (5, 20)]
+SCORE_FAULTS = [
+    ("softcap", lambda _: -1.0, "positive"),
+    ("softcap", lambda _: math.inf, "finite"),
+    ("alibi_slopes", lambda _: [0.5] * 4, "tensor"),
+    ("alibi_slopes", lambda _: torch.ones(2, 4), "shape"),
+    ("sinks", lambda _: torch.ones(4, device="meta"), "device"),
+]
 
 
 def refusal(*words):
@@ -144,6 +151,7 @@ def test_refused_update_leaves_the_plan_as_it_was(batch, device):
     ("scale", lambda _: math.nan, "finite"),
     ("scale", lambda _: math.inf, "finite"),
     ("scale", lambda _: "0.1", "float"),
+    *SCORE_FAULTS,
 )
 def test_paged_attention(batch, argument, spoil, word, after_good_call):
     """A call may remember the layouts that it has checked, and must not mistake a bad one for them."""
@@ -151,7 +159,7 @@ def test_paged_attention(batch, argument, spoil, word, after_good_call):
     arguments |= {"plan": batch.plan(), "out": torch.empty_like(batch.q), "scale": 0.1}
     if after_good_call:
         atomattn.paged_attention(**arguments)
-    arguments[argument] = spoil(arguments[argument])
+    arguments[argument] = spoil(arguments.get(argument))
     with refusal(argument, word):
         atomattn.paged_attention(**arguments)
 
@@ -224,8 +232,17 @@ TRAINING_FAULTS = [
     ("scale", lambda _: "0.1", "float"),
     ("deterministic", lambda _: None, "True or False"),
     ("backend", lambda _: "abacus", "torch"),
+    ("chunk", lambda _: 0, "at least"),
+    ("dropout_p", lambda _: 1.0, "below 1"),
+    ("dropout_p", lambda _: None, "float"),
+    ("dropout_seed", lambda _: 7, "tensor"),
+    *SCORE_FAULTS,
 ]
 DENSE_FAULTS = [
+    ("mask", lambda _: [[True]], "tensor"),
+    ("mask", lambda _: torch.ones(5, 7, dtype=torch.int32), "dtype"),
+    ("mask", lambda _: torch.ones(1, 1, 1, 5, 7), "broadcasts"),
+    ("mask", lambda _: torch.ones(5, 7, device="meta"), "device"),
     ("k", lambda x: x[:1], "batch"),
     ("v", lambda x: x[:, :, 1:], "length"),
     ("causal_offset", lambda _: 1.5, "int"),
@@ -267,10 +284,38 @@ def backward_arguments(problem):
     return forward_arguments(problem) | {"grad_out": problem.grad_out, "out": out, "lse": lse, "grad_lse": lse}
 
 
-@faults(*TRAINING_FAULTS, *DENSE_FAULTS, ("mask", lambda _: torch.ones(3, 7, dtype=torch.bool), "broadcasts"))
+@faults(*TRAINING_FAULTS, *DENSE_FAULTS)
 def test_attention(device, argument, spoil, word):
     arguments = forward_arguments(make_problem((5, 7), device))
     assert_refused_after_a_good_call(atomattn.attention, arguments, argument, spoil, word)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "argument", "shape", "dtype", "word"),
+    [
+        ((5, 7), "mask", (7, 5), torch.bool, "broadcasts"),
+        ((5, 7), "mask", (5, 6), torch.float32, "broadcasts"),
+        ((5, 7), "mask", (2, 2, 5, 7), torch.bool, "broadcasts"),
+        ((5, 7), "spans", (5, 2), torch.int32, "dense"),
+        ((5, 7), "sinks", (2,), torch.float32, "heads"),
+        ((5, 7), "alibi_slopes", (4,), torch.int64, "dtype"),
+        ((5, 7), "dropout_seed", (1,), torch.int32, "dtype"),
+        ((5, 7), "dropout_seed", (2,), torch.int64, "length"),
+        (REQUESTS, "mask", (1,), torch.bool, "packed"),
+        (REQUESTS, "spans", (5, 2), torch.int32, "shape"),
+        (REQUESTS, "spans", (6, 2), torch.float32, "dtype"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_optional_tensors(device, lengths, argument, shape, dtype, word):
+    arguments = backward_arguments(make_problem(lengths, device))
+    with refusal(argument, word):
+        atomattn.attention_backward(**arguments, **{argument: torch.ones((), dtype=dtype, device=device).expand(shape)})
+
+
+def test_backward_with_dropout_needs_the_seed(device):
+    with refusal("dropout_seed", "given"):
+        atomattn.attention_backward(**backward_arguments(make_problem((5, 7), device)), dropout_p=0.1)
 
 
 @faults(*TRAINING_FAULTS, *PACKED_FAULTS)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from batches import make_batch
 from problems import KINDS, make_problem
+from variants import blocks
 
 import atomattn
 
@@ -184,6 +185,29 @@ def test_replay_of_forward_and_backward(lengths):
         step = make_problem(lengths, "cuda", causal=True)
         overwrite(*([*x.inputs, x.grad_out, *x.offsets.values()] for x in (static, step)))
         step.check(replay())
+
+
+def test_replay_reads_the_mask_and_the_score_variants_anew():
+    def make_problem_with_variants():
+        problem = make_problem((300, 700), "cuda", sizes=(128, 128))
+        tensors = {"alibi_slopes": torch.rand(4, device="cuda") / 64, "sinks": torch.randn(4, device="cuda") + 5}
+        problem.options = tensors | {"mask": blocks((2, 1, 300, 700), "cuda")}
+        return problem
+
+    static, step = make_problem_with_variants(), make_problem_with_variants()
+    replay = capture(static.differentiate)
+    overwrite(*([*x.inputs, x.grad_out, *x.options.values()] for x in (static, step)))
+    step.check(replay())
+
+
+def test_each_replay_of_dropout_follows_the_generator():
+    problem = make_problem((300, 700), "cuda", sizes=(128, 128), dropout_p=0.2, deterministic=True)
+    replay = capture(problem.differentiate)
+    torch.manual_seed(1)
+    replays = [[x.clone() for x in replay()] for _ in range(2)]
+    torch.manual_seed(1)
+    torch.testing.assert_close(replays, [list(problem.differentiate()) for _ in range(2)], rtol=0, atol=0)
+    assert not torch.equal(replays[0][0], replays[1][0])
 
 
 @pytest.mark.parametrize("kind", ["dense-long", "packed"])

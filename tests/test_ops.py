@@ -28,6 +28,23 @@ def dense(device, n):
     return call, leaves(*(x.transpose(1, 2).contiguous().transpose(1, 2) for x in problem.inputs))
 
 
+def with_variants(device, n):
+    def call(q, k, v, bias, sinks, slopes, mask, seed):
+        options = {
+            "softcap": 3.0,
+            "alibi_slopes": slopes,
+            "dropout_p": 0.1,
+            "dropout_seed": seed,
+            "deterministic": True,
+        }
+        out = atomattn.attention(q, k, v, mask=bias, sinks=sinks, **options)
+        return (atomattn.attention(out, k, v, mask=atomattn.pack_mask(mask), deterministic=True),)
+
+    problem = make_problem((n, n + 30), device, batch=3, sizes=(128, 128))
+    bias, sinks, slopes = (torch.rand(shape, device=device) for shape in [(n, n + 30), 4, 4])
+    return call, [*leaves(*problem.inputs, bias, sinks), slopes, bias < 0.7, torch.tensor([n], device=device)]
+
+
 def sequences(n):
     return [(n, n + 30), *[(1, 20)] * (n // 4)]
 
@@ -51,7 +68,7 @@ def backward(device, n):
 def paged(device, n):
     def call(plan, out, q, k_cache, v_cache, *metadata):
         plan.update(*metadata)
-        atomattn.paged_attention(q, k_cache, v_cache, plan, out=out, scale=0.2)
+        atomattn.paged_attention(q, k_cache, v_cache, plan, out=out, scale=0.2, softcap=9.0, sinks=q[0, :, 0])
         return out, *atomattn.paged_attention(q, k_cache, v_cache, plan, return_lse=True)
 
     plan = make_batch([(1, 1)] * 30, device, columns=50).plan(max_tokens=200)
@@ -158,7 +175,7 @@ def test_opcheck(device, entry):
         torch.library.opcheck(op, args, **({} if device.type == "cpu" else {"test_utils": CHECKS_THAT_NEED_THE_DEVICE}))
 
 
-@pytest.mark.parametrize("entry", [*OPS, merge_in_place, plain_interface])
+@pytest.mark.parametrize("entry", [*OPS, with_variants, merge_in_place, plain_interface])
 def test_one_graph_serves_all_lengths(device, entry):
     assert_one_graph_matches_eager(entry, device, "aot_eager", [37, 61, 90])
 
