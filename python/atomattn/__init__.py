@@ -3,26 +3,33 @@
 from atomattn import params, reference
 from atomattn.backends.choice import select_backend
 from atomattn.cache import append_kv
+from atomattn.config import Attention, Config
 from atomattn.deepspeed import build_atoms, flash_attn_by_atoms
 from atomattn.masks import PackedMask, pack_mask
+from atomattn.memory import estimate_memory
 from atomattn.merge import merge_states
 from atomattn.paged import Plan, plan
+from atomattn.profiling import profile
 from atomattn.serving import paged_attention
 from atomattn.training import attention, attention_backward, varlen_attention
 
 __all__ = [
+    "Attention",
+    "Config",
     "PackedMask",
     "Plan",
     "append_kv",
     "attention",
     "attention_backward",
     "build_atoms",
+    "estimate_memory",
     "flash_attn_by_atoms",
     "merge_states",
     "pack_mask",
     "paged_attention",
     "params",
     "plan",
+    "profile",
     "reference",
     "select_backend",
     "varlen_attention",

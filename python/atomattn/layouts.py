@@ -13,12 +13,14 @@ Prepared = TypeVar("Prepared")
 # A model's layers share one layout, which changes with each step's number of tokens.
 _MAX_LAYOUTS = 2048
 
+_caches: list[dict[Hashable, Any]] = []
 _read_layouts = _C.layout_reader(Tensor.__dlpack_c_exchange_api__)
 
 
 def by_layout(prepare: Callable[..., Prepared]) -> Callable[..., Prepared]:
     """Remembers `prepare(options, *tensors)`, which checks and builds, for each combination of layouts."""
     known: dict[Hashable, Prepared] = {}
+    _caches.append(known)
 
     def find(options: Hashable, *tensors: Any) -> Prepared:
         try:
@@ -34,6 +36,11 @@ def by_layout(prepare: Callable[..., Prepared]) -> Callable[..., Prepared]:
         return prepared
 
     return find
+
+
+def forget_layouts() -> None:
+    for known in _caches:
+        known.clear()
 
 
 def has_aligned_rows(tensor: Tensor) -> bool:

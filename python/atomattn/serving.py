@@ -8,7 +8,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from atomattn import backends, checks, layouts, tracing
-from atomattn.backends import RunPlan, cute, torch_plan
+from atomattn.backends import RunPlan, choice
 from atomattn.paged import Plan, spec_of
 from atomattn.params import PlanSpec
 from atomattn.scoring import check_scoring
@@ -99,7 +99,7 @@ def _launches(options: _Options, q: Tensor, k_cache: Tensor, v_cache: Tensor, ou
     spec, _, backend = options
     if out is None:
         out = torch.empty(q.shape[0], spec.heads_q, spec.head_dim_v, dtype=q.dtype, device="meta")
-    prepare = cute.prepare_plan if backend == "cute" else torch_plan.prepare_plan
+    prepare = choice.implementation(backend).prepare_plan
     return prepare(spec, q, k_cache, v_cache, out)
 
 

@@ -161,8 +161,8 @@ def attention_backward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    out: Tensor,
-    lse: Tensor,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
     *,
     grad_lse: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
@@ -185,11 +185,15 @@ def attention_backward(
     """Returns (dq, dk, dv) for either layout, given the forward call's options.
 
     `out` and `lse` may have been merged over more keys than k and v hold, as in ring attention. dk and dv are then the
-    whole gradients of this shard, and dq is its share. Dropout needs the `dropout_seed` that forward was given.
+    whole gradients of this shard, and dq is its share. Without both, forward runs again. Dropout needs the
+    `dropout_seed` that forward was given.
     """
     options = check_options(causal, window, causal_offset, chunk, backend, deterministic, scale, softcap, dropout_p)
     mask, packed = mask if isinstance(mask, PackedMask) else (mask, None)
     extras = Extras(mask, sinks, packed, alibi_slopes, dropout_seed, cu_seqlens_q, cu_seqlens_k, spans)
+    if out is None and lse is None:
+        with torch.no_grad():
+            out, lse = training_ops.attend(q, k, v, extras, options, True)
     dq, dk, dv = training_ops.differentiate(grad_out, q, k, v, out, lse, grad_lse, False, False, *extras, *options)
     return dq, dk, dv
 

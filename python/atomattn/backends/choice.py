@@ -1,15 +1,16 @@
 """The one place where the backend of an attention call is chosen."""
 
+import contextlib
 import functools
 import importlib.util
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from atomattn import backends, checks
+from atomattn import backends, checks, layouts
 from atomattn.backends import Attend, Differentiate, RunPlan, cute, torch_dense, torch_plan
 from atomattn.backends.triton.blocks import parse_overrides
 from atomattn.params.plan import MAX_CUTE_HEAD_DIM
@@ -48,6 +49,10 @@ class Implementation(NamedTuple):
     prepare_attention: Callable[..., Attend]
     prepare_backward: Callable[..., Differentiate]
     prepare_plan: Callable[..., RunPlan]
+
+
+Wrapper = Callable[[str, Implementation], Implementation]
+_wrappers: list[Wrapper] = []
 
 
 def select_backend(
@@ -110,6 +115,25 @@ def name_of(backend: str) -> str:
 
 
 def implementation(backend: str) -> Implementation:
+    found = _load(backend)
+    for wrap in _wrappers:
+        found = wrap(name_of(backend), found)
+    return found
+
+
+@contextlib.contextmanager
+def wrapped_by(wrap: Wrapper) -> Iterator[None]:
+    """Inside, calls run what `wrap` makes of each backend. They are prepared anew, so this costs nothing outside."""
+    _wrappers.append(wrap)
+    layouts.forget_layouts()
+    try:
+        yield
+    finally:
+        _wrappers.remove(wrap)
+        layouts.forget_layouts()
+
+
+def _load(backend: str) -> Implementation:
     if backend == "cute":
         return Implementation(cute.prepare_attention, cute.prepare_backward, cute.prepare_plan)
     if backend == "torch":

@@ -13,7 +13,7 @@ from atomattn.backends import Attend, Differentiate, Offsets, Scoring
 from atomattn.backends.torch_tiles import RowBand, Rows, Softmax, keyless_lse, widen
 from atomattn.params import Band, walk
 
-_TILE_ROWS = 256
+TILE_ROWS = 256
 
 
 def prepare_attention(band: Band, *_: object) -> Attend:
@@ -91,6 +91,13 @@ def _tiles(
             yield _Tile(rows, columns_of_k, weights * factors, grad_scores, grad_scores * slope)
 
 
+def count_pairs(band: Band, q: Tensor, k: Tensor, offsets: Offsets) -> int:
+    """How many pairs of a row and a key lie in the band."""
+    one_q, one_k = (torch.empty(1, 1, 1, x.shape[2 if offsets is None else 0], 0, device=q.device) for x in (q, k))
+    bands = (tile[3] for tile in _row_tiles(band, one_q, one_k, offsets, Scoring(1.0)))
+    return sum(int((x.end - x.begin).sum()) for x in bands) * math.prod(q.shape[offsets is not None : 2])
+
+
 def _grouped(heads_kv: int, *tensors: Tensor) -> list[Tensor]:
     """Views of the form [batch, KV head, head of its group, row, column], from either layout."""
     dense = (x if x.dim() == 4 else x.transpose(0, 1)[None] for x in tensors)
@@ -116,7 +123,7 @@ def _row_tiles(
     for queries, keys in zip(query_ranges, key_ranges, strict=True):
         over = _C.Walk()
         over.b = over.h_k = over.h_h_k_ratio = 1
-        over.total_q, over.page_size, over.tile_rows = len(queries), len(keys), _TILE_ROWS
+        over.total_q, over.page_size, over.tile_rows = len(queries), len(keys), TILE_ROWS
         walk.derive_atoms(over, band)
         for index in range(over.num_atoms):
             atom = _C.dense_atom(over, index)

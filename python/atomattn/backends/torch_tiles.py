@@ -9,7 +9,7 @@ from torch import Tensor
 from atomattn import _C, dropout, layouts
 from atomattn.backends import Scoring
 
-_TILE_KEYS = 512
+TILE_KEYS = 512
 
 # An output and its LSE, in float32 or wider.
 State = tuple[Tensor, Tensor]
@@ -29,8 +29,8 @@ class RowBand(NamedTuple):
 
     def tiles(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Each tile's place among these keys, its keys, and which of them each row must not see."""
-        for first in range(0, len(self.keys), _TILE_KEYS):
-            place = slice(first, min(first + _TILE_KEYS, len(self.keys)))
+        for first in range(0, len(self.keys), TILE_KEYS):
+            place = slice(first, min(first + TILE_KEYS, len(self.keys)))
             keys = torch.arange(place.start, place.stop, device=self.begin.device) + self.keys.start
             yield place, keys, (keys < self.begin) | (keys >= self.end)
 

@@ -68,6 +68,11 @@ class _Launch:
         return walk.Packing(queries, keys, None if spans is None else spans.contiguous(), tiles_before)
 
 
+def count_parts(overrides: Overrides, band: Band, q: Tensor, k: Tensor, v: Tensor) -> int:
+    """Into how many parts a dense call cuts its keys. Several parts each have a float32 copy of the results."""
+    return _Launch("forward", overrides, band, q, k, v, None).parts
+
+
 def prepare_attention(
     overrides: Overrides, band: Band, q: Tensor, k: Tensor, v: Tensor, out: Tensor, sequences: int | None, *_: object
 ) -> Attend:
