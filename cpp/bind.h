@@ -3,6 +3,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include <array>
 #include <cstdint>
 #include <type_traits>
 
@@ -31,6 +32,12 @@ void bind_field(Class& binding, const char* name, Field Struct::* field) {
 template <class Struct, class... Base>
 pybind11::class_<Struct, Base...> bind_struct(pybind11::module_& module, const char* name) {
   return pybind11::class_<Struct, Base...>(module, name).def(pybind11::init<>()).def(pybind11::init<const Struct&>());
+}
+
+template <class... T>
+void set_pointers(const std::array<uintptr_t, sizeof...(T)>& addresses, T*&... pointers) {
+  int index = 0;
+  ((pointers = reinterpret_cast<T*>(addresses[index++])), ...);
 }
 
 }  // namespace atomattn

@@ -19,12 +19,6 @@ void move_pointers(uintptr_t distance, T*&... pointers) {
   ((pointers = pointers ? reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(pointers) + distance) : nullptr), ...);
 }
 
-template <class... T>
-void set_pointers(const std::array<uintptr_t, sizeof...(T)>& addresses, T*&... pointers) {
-  int index = 0;
-  ((pointers = reinterpret_cast<T*>(addresses[index++])), ...);
-}
-
 template <class Params>
 void launch_scaled(Params& params, double scale, int arch, int device, uintptr_t stream) {
   params.scale_softmax = float(scale);

@@ -1,22 +1,38 @@
 #include <algorithm>
 
 #include "atomattn/ops/append.cuh"
+#include "atomattn/ops/append_converted.cuh"
 #include "atomattn/ops/merge.cuh"
 #include "ops.h"
 
 namespace atomattn {
+namespace {
+
+template <int kWidth>
+void launch_append_in_packs(const AppendParams& params, const Destination& on) {
+  const int64_t tokens = params.num_tokens;
+  if (params.cache_type == params.new_type && params.new_type != ElementType::float32 && !params.rotary.num_angles) {
+    launch_flat<append_kernel<kWidth>>(tokens * params.h_k * greater(params.k.d, params.v.d) / kWidth, params, on);
+  } else {
+    const int64_t pairs = tokens * heads_of_all_sides(params) * pack_pairs<kWidth>(params);
+    launch_flat<append_converted_kernel<kWidth>>(pairs, params, on);
+  }
+}
+
+}  // namespace
 
 void launch_append(const AppendParams& params, int device, uintptr_t stream) {
-  if (params.num_pages == 0 || params.page_size == 0) return;
   const auto is_wide = [](const CacheWrite& side) {
     return has_wide_packs(side.new_ptr, side.new_strides, side.d) &&
            has_wide_packs(side.cache_ptr, side.cache_strides, side.d);
   };
-  const bool wide = is_wide(params.k) && is_wide(params.v);
-  const int64_t elements = int64_t{params.num_tokens} * params.h_k * greater(params.k.d, params.v.d);
+  const Rotary& rotary = params.rotary;
+  const bool wide_tables =
+      !rotary.num_angles || (has_wide_packs(rotary.cos_ptr, rotary.cos_strides, rotary.num_angles) &&
+                             has_wide_packs(rotary.sin_ptr, rotary.sin_strides, rotary.num_angles));
+  const bool wide = is_wide(params.k) && is_wide(params.v) && (!params.h || is_wide(params.q)) && wide_tables;
   const Destination on(device, stream);
-  wide ? launch_flat<append_kernel<kWidePack>>(elements / kWidePack, params, on)
-       : launch_flat<append_kernel<1>>(elements, params, on);
+  wide ? launch_append_in_packs<kWidePack>(params, on) : launch_append_in_packs<1>(params, on);
 }
 
 void launch_merge(const MergeParams& params, int device, uintptr_t stream) {

@@ -60,6 +60,11 @@ def test_tokens_land_in_their_slots_and_nowhere_else(device, dtype, sizes):
     assert_appends(arguments(device, dtype, **sizes))
 
 
+@pytest.mark.parametrize("sizes", [{"d": 24, "dv": 320}, {"d": 5, "dv": 3}], ids=str)
+def test_float32(device, sizes):
+    assert_appends(arguments(device, torch.float32, **sizes))
+
+
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("name", ["k", "v", "k_cache", "v_cache"])
 def test_any_view(device, name, view):
@@ -124,7 +129,7 @@ def test_cache_stays_outside_autograd(device):
         ("v", lambda x: x[:9], ValueError, "v must have tokens = 11"),
         ("v", lambda x: x[..., :32], ValueError, "v must have head size = 64"),
         ("v", lambda x: x.to("meta"), ValueError, "v must be on the device"),
-        ("k_cache", lambda x: x.to(torch.float8_e4m3fn), TypeError, "k_cache .* FP8"),
+        ("k_cache", lambda x: x.to(torch.float8_e4m3fn), TypeError, "v_cache must have the dtype"),
         ("k_cache", lambda x: x[:1].expand_as(x), ValueError, "k_cache is written to"),
         ("v_cache", lambda x: x[:, :2], ValueError, "v_cache must have page size = 4"),
         ("v_cache", lambda x: x[:1].expand_as(x), ValueError, "v_cache is written to"),

@@ -96,6 +96,18 @@ def append(device, n):
     return call, [*leaves(k), v, *caches, torch.randperm(9 * 16, device=device)[:n].clone()]
 
 
+def append_converted(device, n):
+    def call(fused, k_cache, v_cache, slots, cos, scale):
+        q, k, v = fused.split([4, 2, 2], 1)
+        rotary = {"q": q, "cos": cos, "sin": 1 - cos, "positions": slots}
+        atomattn.append_kv(k, v, k_cache, v_cache, slots, k_scale=scale, v_scale=0.5, **rotary)
+        return fused, k_cache.float(), v_cache.float()
+
+    *_, k_cache, v_cache, slots = append(device, n)[1]
+    fused, cos, scale = (torch.rand(shape, device=device) for shape in [(n, 8, 64), (144, 24), 2])
+    return call, [fused.half(), *(x.to(torch.float8_e4m3fn) for x in (k_cache, v_cache)), slots, cos, scale]
+
+
 def merge(device, n):
     outs, lses = ([torch.randn(shape, device=device) for _ in range(3)] for shape in [(n, 4, 64), (4, n)])
     return atomattn.merge_states, [leaves(*(x.bfloat16() for x in outs)), leaves(*lses)]
@@ -175,7 +187,7 @@ def test_opcheck(device, entry):
         torch.library.opcheck(op, args, **({} if device.type == "cpu" else {"test_utils": CHECKS_THAT_NEED_THE_DEVICE}))
 
 
-@pytest.mark.parametrize("entry", [*OPS, with_variants, merge_in_place, plain_interface])
+@pytest.mark.parametrize("entry", [*OPS, with_variants, append_converted, merge_in_place, plain_interface])
 def test_one_graph_serves_all_lengths(device, entry):
     assert_one_graph_matches_eager(entry, device, "aot_eager", [37, 61, 90])
 

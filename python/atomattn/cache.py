@@ -1,38 +1,100 @@
 """Writing new keys and values into a paged cache."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from atomattn import _C, backends, checks, layouts, tracing
-from atomattn.params.ops import append_params
+from atomattn import _C, backends, checks, fp8, layouts, tracing
+from atomattn.backends.torch_tiles import widen
+from atomattn.params.ops import Rotary, append_params, cache_scale
+
+_KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_NO_ROTARY = Rotary()
+_NO_ADDRESSES = (0,) * len(_NO_ROTARY)
+_NO_SCALE = cache_scale(1.0)
 
 
-def append_kv(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+def append_kv(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    *,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
+    q: Tensor | None = None,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    positions: Tensor | None = None,
+    interleaved: bool = False,
+) -> None:
     """Stores k [T, Hk, D] and v [T, Hk, Dv] in the caches [NB, P, Hk, D] and [NB, P, Hk, Dv], outside autograd.
 
-    Token t goes to `slots[t]`, which is page * P + offset. A slot of -1, or any other outside the cache, skips its
-    token. Rows of k and v beyond the last slot are ignored. No two tokens may name the same slot.
+    Token t goes to `slots[t]`, which is page * P + offset. A slot of -1, or any other outside the cache, stores
+    nothing. Rows beyond the last slot are ignored. No two tokens may name the same slot. An FP8 cache gets
+    `k / k_scale` and `v / v_scale`, saturated.
+
+    `cos` and `sin` are [positions, R / 2], and rotate the first R columns of each head: those of k on its way into the
+    cache, and those of q [T, H, D] in place. Token t takes their row `positions[t]`, or t without `positions`. Column i
+    pairs with i + R / 2, or if `interleaved` column 2i with 2i + 1.
     """
-    append = torch.ops.atomattn.append_kv if tracing.is_traced(k) else _append
-    append(k, v, k_cache, v_cache, slots)
+    if interleaved is not False:
+        interleaved = checks.flag("interleaved", interleaved)
+    if tracing.is_traced(k):
+        scales = fp8.to_op_arguments(k_scale, v_scale)
+        torch.ops.atomattn.append_kv(k, v, k_cache, v_cache, slots, q, cos, sin, positions, interleaved, *scales)
+    elif q is None and cos is None and sin is None and positions is None:
+        _append(k, v, k_cache, v_cache, slots, _NO_ROTARY, interleaved, k_scale, v_scale)
+    else:
+        _append(k, v, k_cache, v_cache, slots, Rotary(q, cos, sin, positions), interleaved, k_scale, v_scale)
 
 
-@tracing.op("append_kv(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots) -> ()")
-def _append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
-    params = _kernel_params(None, k, v, k_cache, v_cache, slots)
+@tracing.op(
+    "append_kv(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, Tensor(c!)? q, Tensor? cos, "
+    f"Tensor? sin, Tensor? positions, bool interleaved, {fp8.SCALES_SCHEMA}) -> ()"
+)
+def _append_op(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, *rest: Any) -> None:
+    _append(k, v, k_cache, v_cache, slots, Rotary(*rest[:4]), rest[4], *fp8.from_op_arguments(*rest[5:]))
+
+
+def _append(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    rotary: Rotary,
+    interleaved: bool,
+    k_scale: fp8.Scale,
+    v_scale: fp8.Scale,
+) -> None:
+    params = _kernel_params(interleaved, k, v, k_cache, v_cache, slots, *rotary)
+    scales = fp8.check_scale("k_scale", k_scale, k_cache), fp8.check_scale("v_scale", v_scale, v_cache)
     if params is None:
-        return _append_with_torch(k, v, k_cache, v_cache, slots)
+        return _append_with_torch(k, v, k_cache, v_cache, slots, rotary, interleaved, *scales)
     device = k.get_device()
-    stream = torch._C._cuda_getCurrentRawStream(device)
     _C.append_kv(
-        params, k.data_ptr(), v.data_ptr(), k_cache.data_ptr(), v_cache.data_ptr(), slots.data_ptr(), device, stream
+        params,
+        (k.data_ptr(), v.data_ptr(), k_cache.data_ptr(), v_cache.data_ptr(), slots.data_ptr()),
+        _NO_ADDRESSES if rotary.cos is None else [0 if x is None else x.data_ptr() for x in rotary],
+        _NO_SCALE if k_scale is None else cache_scale(scales[0]),
+        _NO_SCALE if v_scale is None else cache_scale(scales[1]),
+        device,
+        torch._C._cuda_getCurrentRawStream(device),
     )
-    torch.autograd.graph.increment_version((k_cache, v_cache))
+    torch.autograd.graph.increment_version((k_cache, v_cache) if rotary.q is None else (k_cache, v_cache, rotary.q))
 
 
 @layouts.by_layout
-def _kernel_params(_: None, *tensors: Tensor) -> _C.AppendParams | None:
-    return append_params(*tensors) if _check(*tensors) == "cute" else None
+def _kernel_params(
+    interleaved: bool, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, *rest: Tensor | None
+) -> _C.AppendParams | None:
+    backend, rotary = _check(k, v, k_cache, v_cache, slots), Rotary(*rest)
+    if any(x is not None for x in rotary):
+        _check_rotary(rotary, k, len(slots))
+    return append_params(k, v, k_cache, v_cache, slots, rotary, interleaved) if backend == "cute" else None
 
 
 def _check(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> str:
@@ -40,21 +102,70 @@ def _check(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor
     dims = ("pages", "page_size", "heads", "head_size")
     pages, page_size, heads, head_size = checks.tensor("k_cache", k_cache, *dims).shape
     backend = backends.choose(k_cache.device)
-    backends.check_dtype(backend, "k_cache", k_cache.dtype)
     checks.like("v_cache", v_cache, k_cache, pages=pages, page_size=page_size, heads=heads, head_size=None)
     checks.writable("k_cache", k_cache)
     checks.writable("v_cache", v_cache)
-    tokens = checks.like("k", k, k_cache, tokens=None, heads=heads, head_size=head_size).shape[0]
-    checks.like("v", v, k_cache, tokens=tokens, heads=heads, head_size=v_cache.shape[3])
+    checks.tensor("k", k, "tokens", "heads", "head_size", device=k_cache.device)
+    name, model = ("k", k) if k_cache.dtype in fp8.DTYPES else ("k_cache", k_cache)
+    _check_dtype(name, model, backend)
+    tokens = checks.like("k", k, model, tokens=None, heads=heads, head_size=head_size).shape[0]
+    checks.like("v", v, model, tokens=tokens, heads=heads, head_size=v_cache.shape[3])
     if len(checks.integers("slots", slots, "tokens", device=k_cache.device)) > tokens:
         raise ValueError(f"slots must have at most as many tokens as k ({tokens}), not {len(slots)}")
     return backend
 
 
+def _check_dtype(name: str, tensor: Tensor, backend: str) -> None:
+    allowed = _KERNEL_DTYPES if backend == "cute" else (*_KERNEL_DTYPES, torch.float64)
+    if tensor.dtype not in allowed:
+        raise TypeError(f"{name} must have the dtype {' or '.join(map(str, allowed))}, not {tensor.dtype}")
+
+
+def _check_rotary(rotary: Rotary, k: Tensor, tokens: int) -> None:
+    cos = checks.tensor("cos", rotary.cos, "positions", "angles", device=k.device)
+    _check_dtype("cos", cos, backends.choose(k.device))
+    checks.like("sin", rotary.sin, cos, positions=cos.shape[0], angles=cos.shape[1])
+    checks.whole("cos's angles, one for each pair of columns,", cos.shape[1], 1, k.shape[2] // 2)
+    checks.whole("cos's positions", cos.shape[0], tokens if rotary.positions is None else min(1, tokens))
+    if rotary.positions is not None:
+        checks.whole(
+            "positions' tokens", len(checks.integers("positions", rotary.positions, "tokens", device=k.device)), tokens
+        )
+    if rotary.q is not None:
+        checks.writable("q", checks.like("q", rotary.q, k, tokens=None, heads=None, head_size=k.shape[2]))
+        checks.whole("q's tokens", len(rotary.q), tokens)
+
+
 @torch.no_grad()
-def _append_with_torch(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+def _append_with_torch(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    rotary: Rotary,
+    interleaved: bool,
+    *scales: float | Tensor,
+) -> None:
     pages, page_size = k_cache.shape[:2]
-    slots = slots.long()
+    slots, (q, cos, sin, positions) = slots.long(), rotary
+    if cos is not None and sin is not None:
+        rows = slice(len(slots)) if positions is None else positions[: len(slots)].clamp(0, len(cos) - 1)
+        k = _rotated(k[: len(slots)], cos[rows], sin[rows], interleaved)
+        if q is not None:
+            q[: len(slots)] = _rotated(q[: len(slots)], cos[rows], sin[rows], interleaved)
     (tokens,) = torch.where((slots >= 0) & (slots < pages * page_size))
     place = slots[tokens] // page_size, slots[tokens] % page_size
-    k_cache[place], v_cache[place] = k[tokens], v[tokens]
+    k_cache[place], v_cache[place] = (
+        fp8.quantise(widen(x[tokens]), scale, k_cache.dtype) for x, scale in zip((k, v), scales, strict=True)
+    )
+
+
+def _rotated(heads: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    result, angles = widen(heads).clone(), cos.shape[1]
+    x, y = (
+        result[..., i : 2 * angles : 2] if interleaved else result[..., i * angles : (i + 1) * angles] for i in (0, 1)
+    )
+    cos, sin = cos[:, None], sin[:, None]
+    x[:], y[:] = x * cos - y * sin, x * sin + y * cos
+    return result

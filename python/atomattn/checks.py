@@ -36,7 +36,11 @@ def like(name: str, value: object, model: Tensor, **sizes: int | None) -> Tensor
     """Checks for the dtype and device of `model`, and for each named size that is not None."""
     checked = tensor(name, value, *sizes, device=model.device)
     if checked.dtype != model.dtype:
-        remark = " (FP8 is not supported)" if checked.is_floating_point() and checked.itemsize == 1 else ""
+        remark = (
+            " (FP8 is only for the caches of paged_attention)"
+            if checked.itemsize == 1 and checked.is_floating_point()
+            else ""
+        )
         raise TypeError(f"{name} must have the dtype {model.dtype}, not {checked.dtype}{remark}")
     for (dim, expected), actual in zip(sizes.items(), checked.shape, strict=True):
         if expected is not None and actual != expected:

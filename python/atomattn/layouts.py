@@ -44,9 +44,9 @@ def forget_layouts() -> None:
 
 
 def has_aligned_rows(tensor: Tensor) -> bool:
-    """Whether the strides let a kernel move each row of 16-bit values 16 bytes at a time."""
+    """Whether the strides let a kernel move each row 16 bytes at a time."""
     *outer, (_, last_stride) = zip(tensor.shape, tensor.stride(), strict=True)
-    return last_stride == 1 and all(size == 1 or stride % 8 == 0 for size, stride in outer)
+    return last_stride == 1 and all(size == 1 or stride * tensor.itemsize % 16 == 0 for size, stride in outer)
 
 
 def is_aligned(tensor: Tensor) -> bool:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from atomattn import backends, checks, layouts, tracing
-from atomattn.backends import RunPlan, choice
+from atomattn import backends, checks, fp8, layouts, tracing
+from atomattn.backends import RunPlan, Scoring, choice
 from atomattn.paged import Plan, spec_of
 from atomattn.params import PlanSpec
 from atomattn.scoring import check_scoring
@@ -20,6 +20,8 @@ class _Keywords(TypedDict, total=False):
     softcap: float | None
     alibi_slopes: Tensor | None
     sinks: Tensor | None
+    k_scale: float | Tensor | None
+    v_scale: float | Tensor | None
 
 
 @overload
@@ -51,12 +53,15 @@ def paged_attention(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attends q [T, H, D] to the caches [NB, P, Hk, D] and [NB, P, Hk, Dv], outside autograd.
 
     Returns the output [T, H, Dv], and with `return_lse` also the LSE [H, T]. A token outside every request gets the
     output 0 and the LSE -inf, or its sink. `softcap`, `alibi_slopes` and `sinks` are as in `attention`.
+    `k_scale` and `v_scale` multiply an FP8 cache's values: one for all, or one for each KV head.
     """
     if not isinstance(plan, Plan):
         raise TypeError(f"plan must be a Plan from atomattn.plan, not {type(plan).__name__}")
@@ -71,12 +76,20 @@ def paged_attention(
         torch.autograd.graph.increment_version(out)
     lse = layouts.empty_lse(q) if return_lse else None
     if launch is None:
-        torch.ops.atomattn.paged_attention(
-            q, k_cache, v_cache, out, lse, plan.workspace, plan.spec_fields, scale, softcap, alibi_slopes, sinks
-        )
+        scores = scale, softcap, alibi_slopes, sinks, *fp8.to_op_arguments(k_scale, v_scale)
+        torch.ops.atomattn.paged_attention(q, k_cache, v_cache, out, lse, plan.workspace, plan.spec_fields, *scores)
     else:
-        launch(q, k_cache, v_cache, out, lse, plan.workspace, check_scoring(q, scale, softcap, alibi_slopes, sinks))
+        scoring = check_scoring(q, scale, softcap, alibi_slopes, sinks)
+        if k_scale is not None or v_scale is not None:
+            scoring = _with_scales(scoring, k_cache, k_scale, v_scale)
+        launch(q, k_cache, v_cache, out, lse, plan.workspace, scoring)
     return out if lse is None else (out, lse)
+
+
+def _with_scales(scoring: Scoring, cache: Tensor, k_scale: fp8.Scale, v_scale: fp8.Scale) -> Scoring:
+    return scoring._replace(
+        k_scale=fp8.check_scale("k_scale", k_scale, cache), v_scale=fp8.check_scale("v_scale", v_scale, cache)
+    )
 
 
 _Options = tuple[PlanSpec, torch.device, str]
@@ -88,7 +101,13 @@ def _check(options: _Options, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: 
     tokens = checks.like("q", q, q, tokens=None, heads=spec.heads_q, head_size=spec.head_dim).shape[0]
     if tokens > spec.max_tokens:
         raise ValueError(f"q has {tokens} tokens, but the plan's max_tokens is {spec.max_tokens}")
-    checks.caches(q, ("k_cache", k_cache), ("v_cache", v_cache), spec.page_size, spec.heads_kv, spec.head_dim_v)
+    # An FP8 cache need not have q's dtype.
+    model = (
+        q.new_empty(0, 0, spec.head_dim, dtype=k_cache.dtype) if getattr(k_cache, "dtype", None) in fp8.DTYPES else q
+    )
+    if model is not q and backend == "cute":
+        raise NotImplementedError("the cute backend takes no FP8 cache: use backend='torch'")
+    checks.caches(model, ("k_cache", k_cache), ("v_cache", v_cache), spec.page_size, spec.heads_kv, spec.head_dim_v)
     if out is not None:
         checks.writable("out", checks.like("out", out, q, tokens=tokens, heads=spec.heads_q, head_size=spec.head_dim_v))
 
@@ -105,7 +124,8 @@ def _launches(options: _Options, q: Tensor, k_cache: Tensor, v_cache: Tensor, ou
 
 @tracing.op(
     "paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) workspace, "
-    "SymInt[] spec, float? scale, float? softcap, Tensor? alibi_slopes, Tensor? sinks) -> ()"
+    "SymInt[] spec, float? scale, float? softcap, Tensor? alibi_slopes, Tensor? sinks, "
+    f"{fp8.SCALES_SCHEMA}) -> ()"
 )
 def _attend(
     q: Tensor,
@@ -115,7 +135,8 @@ def _attend(
     lse: Tensor | None,
     workspace: Tensor,
     spec: Sequence[int],
-    *scoring: Any,
+    *rest: Any,
 ) -> None:
     options = spec_of(spec), q.device, "cute" if workspace.is_cuda else "torch"
-    _launches(options, q, k, v, out)(q, k, v, out, lse, workspace, check_scoring(q, *scoring))
+    launch, scoring = _launches(options, q, k, v, out), check_scoring(q, *rest[:4])
+    launch(q, k, v, out, lse, workspace, _with_scales(scoring, k, *fp8.from_op_arguments(*rest[4:])))

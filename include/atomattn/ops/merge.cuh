@@ -1,9 +1,6 @@
 // Merges attention results over disjoint sets of keys into the result over all of them.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include <cmath>
 
 #include "atomattn/ops/flat_grid.cuh"
@@ -17,21 +14,7 @@ template <class Visit>
 __device__ __forceinline__ void visit_output(const MergeState& state, const std::array<uint32_t, 4>& index,
                                              Visit visit) {
   const int64_t offset = offset_of(index, state.o_strides);
-  if (state.o_type == ElementType::float16) {
-    visit(static_cast<__half*>(state.o_ptr) + offset);
-  } else if (state.o_type == ElementType::bfloat16) {
-    visit(static_cast<__nv_bfloat16*>(state.o_ptr) + offset);
-  } else {
-    visit(static_cast<float*>(state.o_ptr) + offset);
-  }
-}
-
-template <class To, class From, int kWidth>
-__device__ __forceinline__ Pack<To, kWidth> convert(const Pack<From, kWidth>& from) {
-  Pack<To, kWidth> to;
-#pragma unroll
-  for (int i = 0; i < kWidth; ++i) to.values[i] = static_cast<To>(from.values[i]);
-  return to;
+  visit_type(state.o_type, [&]<class Element>(Element) { visit(static_cast<Element*>(state.o_ptr) + offset); });
 }
 
 // A thread reads one pack of every part and only then writes that pack, so the output may be one of the parts.

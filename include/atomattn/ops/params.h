@@ -8,22 +8,44 @@
 
 namespace atomattn {
 
-// New 16-bit keys or values [T, h_k, d], and their cache [num_pages, page_size, h_k, d].
+// Only a cache may be FP8.
+enum class ElementType { float16, bfloat16, float32, float8_e4m3fn, float8_e5m2 };
+
+// An FP8 cache's scale: `value`, or if there is a pointer one for each KV head. A stride of 0 shares one.
+struct CacheScale {
+  float value;
+  const float* ptr;
+  int stride;
+};
+
+// New keys or values [T, h_k, d], and their cache [num_pages, page_size, h_k, d].
 struct CacheWrite {
   const void* new_ptr;
   void* cache_ptr;
   std::array<int64_t, 3> new_strides;
   std::array<int64_t, 4> cache_strides;
   int d;
+  CacheScale scale;
+};
+
+// Tables [num_positions, num_angles], which rotate a head's first num_angles pairs of columns.
+struct Rotary {
+  const void *cos_ptr, *sin_ptr;
+  std::array<int64_t, 2> cos_strides, sin_strides;
+  IntVector positions;  // without a pointer, token t takes row t
+  int num_positions, num_angles;
+  ElementType type;
+  bool interleaved;
 };
 
 struct AppendParams {
   CacheWrite k, v;
+  CacheWrite q;  // its rotated columns; it is its own cache, with a page for each token
   IntVector slots;
-  int num_tokens, num_pages, page_size, h_k;
+  Rotary rotary;
+  int num_tokens, num_pages, page_size, h_k, h;
+  ElementType new_type, cache_type;
 };
-
-enum class ElementType { float16, bfloat16, float32 };
 
 // An attention output and its LSE. Both have MergeParams::rows as their first three dimensions.
 struct MergeState {

@@ -6,9 +6,9 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from atomattn import _C, planning
+from atomattn import _C, fp8, planning
 from atomattn.backends import RunPlan, Scoring
-from atomattn.backends.torch_tiles import RowBand, Rows, Softmax, keyless_lse
+from atomattn.backends.torch_tiles import RowBand, Rows, Softmax, keyless_lse, widen
 from atomattn.params import PlanSpec, forward_params
 
 
@@ -52,7 +52,7 @@ def _run_plan(
             softmax = Softmax(Rows(scoring, q[tokens, heads], heads[:, None], positions[:, None]), params.dv)
             for atom in sorted(parts, key=lambda atom: atom.part):
                 atom.num_rows = num_rows
-                softmax.attend(*_keys_and_values(params, atom, k, v), RowBand.of(params, atom, q.device))
+                softmax.attend(*_keys_and_values(params, atom, k, v, scoring), RowBand.of(params, atom, q.device))
             rows_out, rows_lse = softmax.result()
             result[tokens, heads] = rows_out.to(out.dtype)
             if lse is not None:
@@ -60,14 +60,17 @@ def _run_plan(
     out.copy_(result)
 
 
-def _keys_and_values(params: _C.ForwardParams, atom: _C.Atom, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def _keys_and_values(
+    params: _C.ForwardParams, atom: _C.Atom, k: Tensor, v: Tensor, scoring: Scoring
+) -> tuple[Tensor, Tensor]:
     offsets = torch.arange(atom.key_end - atom.key_begin, device=k.device) + atom.key_begin % params.page_size
     pages = torch.tensor(_C.read_pages(params, atom), dtype=torch.int64, device=k.device)[offsets // params.page_size]
     exists = (pages >= 0) & (pages < params.num_pages)
     slots = pages[exists], offsets[exists] % params.page_size, atom.kv_head
 
-    def gather(cache: Tensor) -> Tensor:
+    def gather(cache: Tensor, scale: float | Tensor) -> Tensor:
         """A page outside the cache reads as zeros, as it does in the kernel."""
-        return cache.new_zeros(len(offsets), cache.shape[-1]).index_put_((exists,), cache[slots])
+        values = widen(cache[slots]) * fp8.scale_of_head(scale, atom.kv_head)
+        return values.new_zeros(len(offsets), cache.shape[-1]).index_put_((exists,), values)
 
-    return gather(k), gather(v)
+    return gather(k, scoring.k_scale), gather(v, scoring.v_scale)

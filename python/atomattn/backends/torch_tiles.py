@@ -36,7 +36,7 @@ class RowBand(NamedTuple):
 
 
 def widen(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
 def keyless_lse(scoring: Scoring, q: Tensor) -> Tensor:
