@@ -19,7 +19,7 @@ from command import make_parser, start, table_row
 from timing import time_calls
 from torch import Tensor
 from tqdm import tqdm
-from training_contenders import ATOMATTN, PEERS, PLAIN, Attend, TrainingContender
+from training_contenders import ATOMATTN, PASSES, PEERS, PLAIN, Attend, TrainingContender, forward_and_backward
 from training_workloads import WORKLOADS, Workload
 
 from atomattn import reference
@@ -32,20 +32,6 @@ class Cost(NamedTuple):
 
 # For each contender that ran, its cost, or None if its results were wrong.
 Costs = dict[TrainingContender, Cost | None]
-
-
-def forward(attend: Attend, q: Tensor, k: Tensor, v: Tensor, grad_out: Tensor) -> list[Tensor]:
-    return [attend(q, k, v)]
-
-
-def forward_and_backward(attend: Attend, q: Tensor, k: Tensor, v: Tensor, grad_out: Tensor) -> list[Tensor]:
-    leaves = [x.detach().requires_grad_() for x in (q, k, v)]
-    out = attend(*leaves)
-    return [out.detach(), *torch.autograd.grad(out, leaves, grad_out)]
-
-
-# Each pass's function, and its work in forward passes.
-PASSES = {"fwd": (forward, 1.0), "both": (forward_and_backward, 3.5)}
 
 
 def measure(run: Callable[..., list[Tensor]], tensors: Sequence[Tensor]) -> Cost:

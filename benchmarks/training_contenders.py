@@ -29,6 +29,20 @@ class TrainingContender(Contender):
     prepare: Callable[[Workload, str], Attend | None]
 
 
+def forward(attend: Attend, q: Tensor, k: Tensor, v: Tensor, grad_out: Tensor) -> list[Tensor]:
+    return [attend(q, k, v)]
+
+
+def forward_and_backward(attend: Attend, q: Tensor, k: Tensor, v: Tensor, grad_out: Tensor) -> list[Tensor]:
+    leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+    out = attend(*leaves)
+    return [out.detach(), *torch.autograd.grad(out, leaves, grad_out)]
+
+
+# Each pass's function, and its work in forward passes.
+PASSES = {"fwd": (forward, 1.0), "both": (forward_and_backward, 3.5)}
+
+
 def heads_first(attend: Attend) -> Attend:
     return lambda q, k, v: attend(q.transpose(-3, -2), k.transpose(-3, -2), v.transpose(-3, -2)).transpose(-3, -2)
 
