@@ -85,8 +85,6 @@ def attention(
     if mask is None and sinks is None and alibi_slopes is None and dropout_seed is None:
         return _attend(q, k, v, _NO_EXTRAS, options, return_lse)
     mask, packed = mask if isinstance(mask, PackedMask) else (mask, None)
-    if mask is not None and packed is None and torch.is_grad_enabled():
-        packed = masks.pack(mask, backend)  # Backward needs it too.
     return _attend(q, k, v, Extras(mask, sinks, packed, alibi_slopes, dropout_seed), options, return_lse)
 
 
@@ -208,5 +206,7 @@ def _attend(
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(q.device.type):
         dtype = torch.get_autocast_dtype(q.device.type)
         q, k, v = (x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in (q, k, v))
+    if extras.mask is not None and extras.packed_mask is None and torch.is_grad_enabled() and q.dtype.itemsize == 2:
+        extras = extras._replace(packed_mask=masks.pack(extras.mask, options.backend))  # Backward needs it too.
     result = training_ops.attend(q, k, v, extras, options, return_lse)
     return result if return_lse else result[0]
