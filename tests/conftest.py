@@ -56,5 +56,5 @@ def seed():
 @pytest.fixture
 def small_tiles(monkeypatch):
     """Lets small problems span several of the torch backend's tiles."""
-    monkeypatch.setattr(torch_dense, "_TILE_ROWS", 24)
-    monkeypatch.setattr(torch_tiles, "_TILE_KEYS", 20)
+    monkeypatch.setattr(torch_dense, "TILE_ROWS", 24)
+    monkeypatch.setattr(torch_tiles, "TILE_KEYS", 20)

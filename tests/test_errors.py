@@ -313,6 +313,13 @@ def test_optional_tensors(device, lengths, argument, shape, dtype, word):
         atomattn.attention_backward(**arguments, **{argument: torch.ones((), dtype=dtype, device=device).expand(shape)})
 
 
+def test_slopes_that_require_a_gradient(device):
+    with refusal("alibi_slopes", "gradient"):
+        atomattn.attention(
+            *make_problem((5, 7), device).inputs, alibi_slopes=torch.ones(4, device=device, requires_grad=True)
+        )
+
+
 def test_backward_with_dropout_needs_the_seed(device):
     with refusal("dropout_seed", "given"):
         atomattn.attention_backward(**backward_arguments(make_problem((5, 7), device)), dropout_p=0.1)

@@ -188,7 +188,7 @@ def test_gradient_of_a_float_mask(case, dims):
     shape = [1 if dim == "1" else size for dim, size in zip(dims, score_shape(problem), strict=True)]
     mask = problem.options["mask"] = as_bias(blocks(shape, case.device), case.dtype, spread=1)
     found, plain, exact = gradients_of("mask", problem)
-    assert not found[mask.isneginf()].any()
+    assert not found[0, mask.isneginf()].any()
     assert_accurate(*(x.flatten(-2) for x in (found, plain, exact)))
 
 

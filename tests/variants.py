@@ -115,21 +115,20 @@ def check(problem, *, deterministic=False, **options):
 
     if problem.grad_lse is not None:
         problem.grad_lse = problem.grad_lse.nan_to_num(1.0)  # The rows outside every sequence now count.
-    wide = problem.to(torch.float64)
-    out, lse = wide.reference(*wide.inputs)
-    deltas = (out * wide.grad_out.nan_to_num()).sum(-1)
-    deltas = (deltas.T if problem.offsets else deltas) - (0 if wide.grad_lse is None else wide.grad_lse)
-    terms = (problem.options["sinks"][:, None] - lse).exp().nan_to_num() * deltas
-    assert_accurate(*gradients_of("sinks", problem, deterministic=deterministic), terms.norm())
+    # The sinks are so few that the yardstick would often be exact by luck, unless several gradients make one row.
+    draws = 32 // problem.q.shape[1]
+    assert_accurate(*(x.flatten() for x in gradients_of("sinks", problem, draws, deterministic=deterministic)))
 
 
-def gradients_of(name, problem, **options):
-    """The gradient of an option: atomattn's and the yardstick, both in q's dtype, and the exact one."""
+def gradients_of(name, problem, draws=1, **options):
+    """An option's gradients for several grad_outs: atomattn's and the yardstick's, in q's dtype, and the exact ones."""
 
     def gradient(problem, attend, dtype):
         leaf = problem.options[name].detach().to(dtype).requires_grad_()
-        grads = [problem.grad_out] if problem.grad_lse is None else [problem.grad_out, problem.grad_lse]
-        return torch.autograd.grad(attend(*problem.inputs, **{name: leaf})[: len(grads)], leaf, grads)[0]
+        out, lse = attend(*problem.inputs, **{name: leaf})
+        outputs, rest = ([out], []) if problem.grad_lse is None else ([out, lse], [problem.grad_lse])
+        grads = ([problem.grad_out.roll(draw, -1), *rest] for draw in range(draws))
+        return torch.stack([torch.autograd.grad(outputs, leaf, x, retain_graph=True)[0] for x in grads])
 
     given, wide = problem.options[name].dtype, problem.to(torch.float64)
     found, plain = (

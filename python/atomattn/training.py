@@ -201,6 +201,12 @@ def _attend(
 ) -> Tensor | tuple[Tensor, Tensor]:
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         check_inputs(options, q, k, v, extras)
+    if (
+        extras.alibi_slopes is not None
+        and getattr(extras.alibi_slopes, "requires_grad", False)
+        and torch.is_grad_enabled()
+    ):
+        raise ValueError("alibi_slopes get no gradient, so they must not require one: pass a float mask to learn them")
     if options.dropout_p and extras.dropout_seed is None:
         extras = extras._replace(dropout_seed=torch.randint(2**63 - 1, (1,), device=q.device))
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(q.device.type):
