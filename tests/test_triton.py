@@ -1,9 +1,11 @@
 """The Triton backend. Without a GPU, the small cases run in Triton's interpreter."""
 
 import math
+import os
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -130,6 +132,13 @@ class TestOnCuda:
         problem.q.normal_()
         graph.replay()
         problem.check(results)
+
+
+def test_the_kernels_compile_and_fit_the_smallest_gpu():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    script = Path(__file__).with_name("compile_triton.py")
+    output = subprocess.run([sys.executable, script], stdout=subprocess.PIPE, env=environment, check=True).stdout
+    assert 0 < max(map(int, output.split())) <= 99 * 1024
 
 
 def test_the_package_works_without_triton():

@@ -54,9 +54,9 @@ def estimate_memory(
     elif backend == "torch":
         forward, backward = _torch_scratch(q, k, gradients)
     else:
-        from atomattn.backends.triton.dense import count_parts
+        from atomattn.backends.triton.dense import cut_forward
 
-        parts = count_parts(parse_overrides(backend), options.band, q, k, v)
+        _, parts = cut_forward(parse_overrides(backend), q, k, v, None)
         forward, backward = (parts > 1) * parts * lse * (v.shape[-1] + 1), lse
 
     scores = batch * heads * length * k.shape[2] * dtype.itemsize

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from atomattn import checks, dropout
 from atomattn.backends import Scoring
-from atomattn.backends.triton.blocks import Blocks
 from atomattn.backends.triton.kernels import scores
 from atomattn.backends.triton.kernels.tiles import View
+from atomattn.params import Band
 
 _OPEN = 2 * checks.MAX_LENGTH
 
@@ -28,12 +28,9 @@ def viewer(model: Tensor) -> Callable[[Tensor], View]:
     return lambda data: View(data, *layout)
 
 
-def constants(blocks: Blocks) -> Blocks:
-    return Blocks._make(map(tl.constexpr, blocks))
-
-
-def window(causal: bool, left: int, right: int) -> tuple[int, int]:
-    return _OPEN if left < 0 else left, 0 if causal else _OPEN if right < 0 else right
+def band(of: Band) -> tuple[int, int, int | None]:
+    """Its left and right sides, and its chunk."""
+    return _OPEN if of.left < 0 else of.left, 0 if of.causal else _OPEN if of.right < 0 else of.right, of.chunk or None
 
 
 def kernel_scoring(scoring: Scoring, keys: int = 0) -> scores.Scoring:
@@ -52,7 +49,7 @@ def kernel_scoring(scoring: Scoring, keys: int = 0) -> scores.Scoring:
         sinks=scoring.sinks,
         mask=None if scoring.mask is None else _mask_view(scoring.mask, keys),
         dropout_seed=scoring.dropout_seed,
-        dropout_threshold=dropout.threshold(scoring.dropout_p) if has_dropout else None,
+        dropout_threshold=float(dropout.threshold(scoring.dropout_p)) if has_dropout else None,
     )
 
 

@@ -1,22 +1,29 @@
 """The Triton kernels' block sizes, and how a caller overrides them: `backend="triton:rows=64,keys=32"`."""
 
 import re
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-Pass = Literal["forward", "over_queries", "over_keys"]
 Overrides = dict[str, int]
 
 
 class Blocks(NamedTuple):
-    own: int  # the rows that a program keeps, or its keys in the pass over keys
+    own: int  # the rows that a program keeps, or its keys in a pass over keys
     other: int  # those of the other kind that it takes in each step
     depth: int  # columns in one product of rows and keys; larger heads take several
     columns: int  # result columns that a program makes; larger heads take several programs
     warps: int
     stages: int
-    precision: str = "tf32x3"
+    precision: str = "tf32x3"  # how tensor cores multiply float32 without loss
+
+
+class Passes(NamedTuple):
+    narrow: Blocks  # forward for sequences of few rows
+    wide: Blocks
+    grad_q: Blocks
+    grad_k: Blocks  # which makes grad_v too, unless that has a pass of its own
+    grad_v: Blocks | None = None
 
 
 _ALLOWED = {
@@ -25,21 +32,30 @@ _ALLOWED = {
     "stages": (1, 2, 3, 4, 5),
 }
 
-# By an element's bytes and the largest head size served: the blocks of forward, over_queries and over_keys.
-_HOPPER = {
-    (2, 64): (Blocks(128, 64, 64, 64, 8, 3), Blocks(128, 64, 64, 64, 8, 3), Blocks(64, 64, 64, 64, 4, 2)),
-    (2, 128): (Blocks(128, 64, 128, 128, 8, 3), Blocks(128, 64, 128, 128, 8, 2), Blocks(64, 32, 128, 128, 4, 2)),
-    (2, 256): (Blocks(128, 32, 256, 256, 8, 2), Blocks(64, 32, 256, 256, 4, 2), Blocks(64, 32, 256, 128, 4, 2)),
-    (2, 512): (Blocks(64, 32, 512, 256, 4, 2), Blocks(64, 64, 128, 256, 4, 2), Blocks(64, 64, 128, 128, 4, 2)),
-    (4, 64): (Blocks(128, 32, 64, 64, 8, 2), Blocks(128, 32, 64, 64, 8, 2), Blocks(64, 32, 64, 64, 4, 2)),
-    (4, 128): (Blocks(128, 32, 128, 128, 8, 2), Blocks(64, 32, 128, 128, 4, 1), Blocks(64, 32, 128, 64, 4, 1)),
-    (4, 512): (Blocks(128, 64, 32, 128, 8, 2), Blocks(128, 32, 32, 128, 8, 2), Blocks(128, 32, 32, 64, 8, 2)),
+# The fields of Passes, by an element's bytes and the largest head size served.
+_Table = dict[tuple[int, int], list[tuple[Any, ...]]]
+
+# Six bfloat16 products beat three of tf32 here, since wgmma transposes them for free.
+# fmt: off
+_HOPPER: _Table = {
+    (2, 128): [(16, 64, 128, 128, 4, 3), (128, 64, 128, 128, 8, 2), (128, 64, 128, 128, 8, 2),
+               (64, 32, 128, 128, 4, 2)],
+    (2, 256): [(16, 64, 256, 256, 4, 3), (128, 32, 256, 256, 8, 2), (64, 32, 256, 256, 4, 2), (64, 32, 256, 256, 4, 2),
+               (128, 32, 256, 256, 8, 2)],
+    (2, 512): [(16, 64, 512, 512, 8, 2), (128, 32, 512, 256, 8, 1), (64, 64, 128, 512, 8, 2), (64, 64, 128, 512, 8, 2),
+               (128, 32, 512, 256, 8, 1)],
+    (4, 64): [(16, 64, 64, 64, 4, 3), (64, 64, 64, 64, 4, 2, "bf16x6"), (64, 64, 64, 64, 4, 1, "bf16x6"),
+              (128, 64, 64, 64, 8, 1, "bf16x6")],
+    (4, 128): [(16, 64, 128, 128, 4, 3), (128, 64, 128, 128, 8, 1, "bf16x6"), (128, 64, 32, 128, 8, 3, "bf16x6"),
+               (128, 64, 32, 128, 8, 3, "bf16x6"), (128, 64, 128, 128, 8, 1, "bf16x6")],
+    (4, 512): [(16, 64, 128, 256, 8, 2), *[(128, 64, 32, 128, 8, 3, "bf16x6")] * 4],
 }
-# These fit the 99 KB of shared memory that every other GPU has.
-_SMALL = {
-    (2, 512): (Blocks(64, 32, 128, 128, 4, 2),) * 3,
-    (4, 512): (Blocks(64, 32, 64, 64, 4, 1),) * 3,
+# These fit the 99 KB of shared memory that every GPU from sm80 on has.
+_OTHERS: _Table = {
+    (2, 512): [(16, 64, 128, 256, 4, 2), *[(64, 32, 128, 128, 4, 2)] * 3],
+    (4, 512): [(16, 32, 128, 128, 4, 2), *[(64, 32, 64, 64, 4, 1)] * 3],
 }
+# fmt: on
 
 
 def parse_overrides(backend: str) -> Overrides:
@@ -54,14 +70,14 @@ def parse_overrides(backend: str) -> Overrides:
     return overrides
 
 
-def choose_blocks(which: Pass, q: torch.Tensor, v: torch.Tensor, is_narrow: bool, overrides: Overrides) -> Blocks:
-    """`is_narrow` says that a sequence has few rows, as in decoding."""
+def choose_blocks(q: torch.Tensor, v: torch.Tensor, overrides: Overrides) -> Passes:
     is_hopper = q.is_cuda and torch.cuda.get_device_capability(q.device) == (9, 0)
-    table, size = _HOPPER if is_hopper else _SMALL, max(q.shape[-1], v.shape[-1])
-    passes = next(passes for (bytes_, most), passes in table.items() if bytes_ == q.itemsize and size <= most)
-    blocks = passes[("forward", "over_queries", "over_keys").index(which)]
-    if is_narrow:
-        blocks = blocks._replace(own=16, warps=4)
-    fields = {"keys": "own", "rows": "other"} if which == "over_keys" else {"rows": "own", "keys": "other"}
-    changes: dict[str, Any] = {fields.get(name, name): value for name, value in overrides.items()}
-    return blocks._replace(**changes)
+    table, size = _HOPPER if is_hopper else _OTHERS, max(q.shape[-1], v.shape[-1])
+    entry = next(entry for (itemsize, most), entry in table.items() if itemsize == q.itemsize and size <= most)
+
+    def overridden(name: str, sizes: Any) -> Blocks:
+        fields = {"keys": "own", "rows": "other"} if name in ("grad_k", "grad_v") else {"rows": "own", "keys": "other"}
+        changes: dict[str, Any] = {fields.get(setting, setting): value for setting, value in overrides.items()}
+        return Blocks(*sizes)._replace(**changes)
+
+    return Passes(*map(overridden, Passes._fields, entry))

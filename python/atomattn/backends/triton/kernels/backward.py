@@ -1,14 +1,14 @@
-"""The two passes of backward. Each gradient has one owner, so its bits repeat."""
+"""The passes of backward. Each gradient has one owner, so its bits repeat."""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from atomattn.backends.triton.kernels.band import keys_seen_by, rows_of, tokens_that_see
+from atomattn.backends.triton.kernels.band import in_band, key_places, keys_seen_by, rows_of, tokens_that_see
 from atomattn.backends.triton.kernels.scores import drop, score
 from atomattn.backends.triton.kernels.tiles import load, multiply, products, store, tile_width
-from atomattn.backends.triton.kernels.walk import key_places, row_tile
+from atomattn.backends.triton.kernels.walk import row_tile
 
 
 class Tensors(NamedTuple):
@@ -36,7 +36,7 @@ def _read_lse(tensors, rows):
 @triton.jit
 def _gradients(products, grad_weights, lse, deltas, scoring, rows, keys, kv_head, KEY_AXIS: tl.constexpr):
     """The weights that dropout keeps, and the gradients of the products."""
-    scores, slope = score(products, scoring, rows, keys, kv_head, KEY_AXIS)
+    scores, slope = score(products, in_band(rows, keys, KEY_AXIS), scoring, rows, keys, kv_head, KEY_AXIS)
     # A huge score may round otherwise than it did in forward, and must not overflow.
     weights = tl.exp(tl.minimum(scores - tl.expand_dims(lse, KEY_AXIS), 0.0))
     kept = drop(weights, scoring, rows, keys, KEY_AXIS)
@@ -74,7 +74,7 @@ def over_queries(tensors, scoring, band, heads, sequence, kv_head, tile, first_c
 
 @triton.jit
 def over_keys(tensors, scoring, band, heads, sequence, kv_head, tile, first_column, BLOCKS: tl.constexpr):
-    """Makes grad_k and grad_v."""
+    """Makes grad_k and grad_v, or the one that is not None."""
     keys = tile * BLOCKS.own + tl.arange(0, BLOCKS.own)
     places = key_places(sequence, keys, kv_head, keys < sequence.num_keys)
     tile_k, tile_v = load(tensors.k, places, 0, BLOCKS.depth), load(tensors.v, places, 0, BLOCKS.depth)
@@ -89,9 +89,13 @@ def over_keys(tensors, scoring, band, heads, sequence, kv_head, tile, first_colu
         scores = products(tile_k, tensors.k, places, tensors.q, rows.places, BLOCKS)
         grad_weights = products(tile_v, tensors.v, places, tensors.grad_out, rows.places, BLOCKS)
         kept, grad_products = _gradients(scores, grad_weights, lse, deltas, scoring, rows, keys, kv_head, 0)
-        grads = load(tensors.grad_out, rows.places, first_column, BLOCKS.columns)
-        grad_v = multiply(kept.to(tile_k.dtype), grads, grad_v, BLOCKS)
-        queries = load(tensors.q, rows.places, first_column, BLOCKS.columns)
-        grad_k = multiply(grad_products.to(tile_k.dtype), queries, grad_k, BLOCKS)
-    store(tensors.grad_k, places, first_column, grad_k)
-    store(tensors.grad_v, places, first_column, grad_v * scoring.out_scale)
+        if tensors.grad_v is not None:
+            grads = load(tensors.grad_out, rows.places, first_column, BLOCKS.columns)
+            grad_v = multiply(kept.to(tile_k.dtype), grads, grad_v, BLOCKS)
+        if tensors.grad_k is not None:
+            queries = load(tensors.q, rows.places, first_column, BLOCKS.columns)
+            grad_k = multiply(grad_products.to(tile_k.dtype), queries, grad_k, BLOCKS)
+    if tensors.grad_k is not None:
+        store(tensors.grad_k, places, first_column, grad_k)
+    if tensors.grad_v is not None:
+        store(tensors.grad_v, places, first_column, grad_v * scoring.out_scale)

@@ -30,6 +30,12 @@ class Sequence(NamedTuple):
     first_key: Any
     num_keys: Any
     first_position: Any
+    # Only for a paged cache:
+    pages: Any = None
+    page_size: Any = None
+    num_pages: Any = None
+    tree_bits: Any = None  # for each token, which of its request's new keys it sees
+    tree_words: Any = None
 
 
 class Rows(NamedTuple):
@@ -72,6 +78,30 @@ def rows_of(band, heads, sequence, token, head):
     """`token` counts from the sequence's first."""
     places = Places(sequence.batch, sequence.first_token + token, head, token < sequence.num_tokens)
     return rows_at(band, heads, places, sequence.first_position + token, sequence.num_keys)
+
+
+@triton.jit
+def key_places(sequence, keys, kv_head, is_live):
+    if sequence.pages is None:
+        places = Places(sequence.batch, sequence.first_key + keys, kv_head, is_live)
+    else:
+        page = tl.load(sequence.pages + keys // sequence.page_size, is_live, other=-1)
+        places = Places(page, keys % sequence.page_size, kv_head, (page >= 0) & (page < sequence.num_pages))
+    return places
+
+
+@triton.jit
+def in_band(rows, keys, KEY_AXIS: tl.constexpr):
+    key = tl.expand_dims(keys, 1 - KEY_AXIS)
+    return (key >= tl.expand_dims(rows.begin, KEY_AXIS)) & (key < tl.expand_dims(rows.end, KEY_AXIS))
+
+
+@triton.jit
+def in_tree(sequence, rows, keys, is_live):
+    node = (keys - sequence.first_position)[None, :]
+    exists = rows.places.is_live[:, None] & is_live[None, :] & (node >= 0) & (node < 32 * sequence.tree_words)
+    words = sequence.tree_bits + rows.places.token.to(tl.int64)[:, None] * sequence.tree_words + (node >> 5)
+    return tl.load(words, exists, other=0) >> (node & 31) & 1 != 0
 
 
 @triton.jit

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from atomattn.backends.triton.kernels.band import keys_seen_by
+from atomattn.backends.triton.kernels.band import in_band, in_tree, key_places, keys_seen_by
 from atomattn.backends.triton.kernels.scores import drop, score
 from atomattn.backends.triton.kernels.tiles import Places, load, multiply, products, store, tile_width
-from atomattn.backends.triton.kernels.walk import key_places, row_tile
+from atomattn.backends.triton.kernels.walk import row_tile
 
 
 class Tensors(NamedTuple):
@@ -20,6 +20,14 @@ class Tensors(NamedTuple):
     partial_out: Any  # float32; a part's result lies in one slot, which is its token in this view
     partial_lse: Any
     last: None = None
+
+
+class Parts(NamedTuple):
+    """The slots of some of a row's partial results."""
+
+    first: Any
+    step: Any
+    number: Any
 
 
 @triton.jit
@@ -35,9 +43,12 @@ def attend(tensors, scoring, rows, sequence, kv_head, begin, end, has_sinks, fir
     # Tiles start at multiples of their size, so that a row's bits do not depend on the rows beside it.
     for first in range(begin // BLOCKS.other * BLOCKS.other, end, BLOCKS.other):
         keys = first + tl.arange(0, BLOCKS.other)
-        places = key_places(sequence, keys, kv_head, (keys >= begin) & (keys < end))
+        is_live = (keys >= begin) & (keys < end)
+        places, is_visible = key_places(sequence, keys, kv_head, is_live), in_band(rows, keys, 1)
+        if sequence.tree_bits is not None:
+            is_visible |= in_tree(sequence, rows, keys, is_live)
         scores = products(queries, tensors.q, rows.places, tensors.k, places, BLOCKS)
-        scores, _ = score(scores, scoring, rows, keys, kv_head, 1)
+        scores, _ = score(scores, is_visible, scoring, rows, keys, kv_head, 1)
         new_top = tl.maximum(top, tl.max(scores, 1))
         base = tl.where(new_top == float("-inf"), 0.0, new_top)
         weights, decay = tl.exp(scores - base[:, None]), tl.exp(top - base)
@@ -88,13 +99,16 @@ def forward(tensors, scoring, band, heads, sequence, kv_head, tile, first_column
 
 
 @triton.jit
-def merge_parts(tensors, first_slot, step, parts):
+def merge_parts(tensors, own, shared):
     """One row's output, as a tile, and its LSE. A part without keys is not read."""
     top, total = tl.full((), float("-inf"), tl.float32), tl.zeros((), tl.float32)
     values = tl.zeros((1, tile_width(tensors.out.width, 512)), tl.float32)
+    parts = own.number + shared.number
     for first in range(0, parts, 16):
         part = first + tl.arange(0, 16)
-        slots = first_slot + part * step
+        slots = tl.where(
+            part < own.number, own.first + part * own.step, shared.first + (part - own.number) * shared.step
+        )
         lses = tl.load(tensors.partial_lse + slots, part < parts, other=float("-inf"))
         new_top = tl.maximum(top, tl.max(lses))
         base = tl.where(new_top == float("-inf"), 0.0, new_top)
@@ -106,11 +120,16 @@ def merge_parts(tensors, first_slot, step, parts):
     return values / total, top + tl.log(total)
 
 
+@triton.jit
+def write_row(tensors, index, heads, tokens, out, lse):
+    token = index % tokens + tl.arange(0, 1)
+    store(tensors.out, Places(index // tokens // heads, token, index // tokens % heads, token >= 0), 0, out)
+    if tensors.lse is not None:
+        tl.store(tensors.lse + index, lse)
+
+
 @triton.jit(do_not_specialize=["heads", "tokens", "parts"])
 def atomattn_merge_rows(tensors, heads, tokens, parts):
-    row = tl.program_id(0)
-    out, lse = merge_parts(tensors, row * parts, 1, parts)
-    token = row % tokens + tl.arange(0, 1)
-    store(tensors.out, Places(row // tokens // heads, token, row // tokens % heads, token >= 0), 0, out)
-    if tensors.lse is not None:
-        tl.store(tensors.lse + row, lse)
+    index = tl.program_id(0)
+    out, lse = merge_parts(tensors, Parts(index * parts, 1, parts), Parts(0, 0, 0))
+    write_row(tensors, index, heads, tokens, out, lse)

@@ -36,10 +36,9 @@ def _tanh(x):
 
 
 @triton.jit
-def score(products, scoring, rows, keys, kv_head, KEY_AXIS: tl.constexpr):
+def score(products, is_visible, scoring, rows, keys, kv_head, KEY_AXIS: tl.constexpr):
     """The scores, which are -inf where hidden, and their derivatives by the products."""
     key = tl.expand_dims(keys, 1 - KEY_AXIS)
-    is_visible = (key >= tl.expand_dims(rows.begin, KEY_AXIS)) & (key < tl.expand_dims(rows.end, KEY_AXIS))
     slope = scoring.scale
     if scoring.k_scales is not None:
         slope *= tl.load(scoring.k_scales + kv_head * scoring.k_scales_step)
@@ -73,6 +72,6 @@ def drop(tile, scoring, rows, keys, KEY_AXIS: tl.constexpr):
             product = a.to(tl.uint64) * 0xD256D193
             a, b = (product >> 32).to(tl.uint32) ^ b ^ (turn * 0x9E3779B9 % 2**32), product.to(tl.uint32)
         word = tl.where(key & 8 != 0, b, a)
-        draw = tl.where(key & 1 != 0, word >> 16, word & 0xFFFF).to(tl.int32)
+        draw = tl.where(key & 1 != 0, word >> 16, word & 0xFFFF).to(tl.float32)
         tile = tl.where(draw >= scoring.dropout_threshold, tile, 0.0)
     return tile

@@ -6,25 +6,21 @@ import triton
 import triton.language as tl
 
 from atomattn.backends.triton.kernels.band import Band, Heads, Sequence, rows_of
-from atomattn.backends.triton.kernels.tiles import Places
 
 
 class Packing(NamedTuple):
-    query_offsets: Any
-    key_offsets: Any
-    spans: Any
-    tiles_before: Any  # for each sequence
+    """All None for dense tensors."""
+
+    query_offsets: Any = None
+    key_offsets: Any = None
+    spans: Any = None
+    tiles_before: Any = None  # for each sequence
 
 
 @triton.jit
 def row_tile(band, heads, sequence, kv_head, tile, BLOCKS: tl.constexpr):
     row = tile * BLOCKS.own + tl.arange(0, BLOCKS.own)
     return rows_of(band, heads, sequence, row // heads.group, kv_head * heads.group + row % heads.group)
-
-
-@triton.jit
-def key_places(sequence, keys, kv_head, is_live):
-    return Places(sequence.batch, sequence.first_key + keys, kv_head, is_live)
 
 
 @triton.jit
@@ -57,7 +53,7 @@ def atomattn_run_tiles(
     if OWNS_ROWS:  # under a causal band, the last rows take longest
         tile = tiles - 1 - tile
     zero = tl.zeros((), tl.int32)
-    if packing is None:
+    if packing.tiles_before is None:
         sequence, band = Sequence(head // heads_kv, zero, tokens, zero, keys, offset), Band(left, right, chunk, None)
     else:
         index, after = zero, sequences
