@@ -20,31 +20,32 @@ void move_pointers(uintptr_t distance, T*&... pointers) {
 }
 
 template <class Params>
-void launch_scaled(Params& params, double scale, int arch, int device, uintptr_t stream) {
+void launch_scaled(Params& params, double scale, const Variants* variants, int arch, int device, uintptr_t stream) {
   params.scale_softmax = float(scale);
   params.scale_softmax_log2 = float(scale * std::numbers::log2e);
+  if (variants) params.variants = *variants;
   launch_kernel(params, arch, device, stream);
 }
 
 // Params are built once for each layout. A call brings only what changes, into its own copy of them.
 
-void forward(ForwardParams p, const std::array<uintptr_t, 5>& tensors, uintptr_t workspace, double scale, int arch,
-             int device, uintptr_t stream) {
-  set_pointers(tensors, p.q_ptr, p.k_ptr, p.v_ptr, p.o_ptr, p.softmax_lse_ptr);
+void forward(ForwardParams p, const std::array<uintptr_t, 7>& tensors, uintptr_t workspace, double scale,
+             const Variants* variants, int arch, int device, uintptr_t stream) {
+  set_pointers(tensors, p.q_ptr, p.k_ptr, p.v_ptr, p.o_ptr, p.softmax_lse_ptr, p.mask.ptr, p.mask.packed);
   move_pointers(workspace - reinterpret_cast<uintptr_t>(p.workspace), p.atoms, p.schedule, p.block_table, p.covered,
-                p.draws, p.oaccum_ptr, p.partial_stats, p.arrivals);
-  launch_scaled(p, scale, arch, device, stream);
+                p.draws, p.listed_tiles, p.oaccum_ptr, p.partial_stats, p.arrivals);
+  launch_scaled(p, scale, variants, arch, device, stream);
 }
 
-void backward(BackwardParams p, const std::array<uintptr_t, 10>& tensors, uintptr_t workspace, double scale, int arch,
-              int device, uintptr_t stream) {
+void backward(BackwardParams p, const std::array<uintptr_t, 12>& tensors, uintptr_t workspace, double scale,
+              const Variants* variants, int arch, int device, uintptr_t stream) {
   set_pointers(tensors, p.grad_o.ptr, p.q.ptr, p.k.ptr, p.v.ptr, p.o.ptr, p.grad_q.ptr, p.grad_k.ptr, p.grad_v.ptr,
-               p.softmax_lse_ptr, p.grad_lse_ptr);
+               p.softmax_lse_ptr, p.grad_lse_ptr, p.mask.ptr, p.mask.packed);
   const uintptr_t distance = workspace - reinterpret_cast<uintptr_t>(p.workspace);
   move_pointers(distance, p.softmax_lse_log2_ptr, p.dsoftmax_sum, p.dq_accum_ptr, p.counters);
   for (Walk* walk : {&p.over_keys, &p.over_queries})
-    move_pointers(distance, walk->atoms, walk->schedule, walk->covered, walk->draws);
-  launch_scaled(p, scale, arch, device, stream);
+    move_pointers(distance, walk->atoms, walk->schedule, walk->covered, walk->draws, walk->listed_tiles);
+  launch_scaled(p, scale, variants, arch, device, stream);
 }
 
 }  // namespace
@@ -54,6 +55,10 @@ void bind_launches(py::module_& module) {
   module.def("plan_on_host", &plan::plan_on_host);
 #ifdef ATOMATTN_ARCHS
   module.def("plan_on_device", &plan_on_device);
+  module.def("pack_mask", [](Mask mask, const std::array<uintptr_t, 2>& addresses, int device, uintptr_t stream) {
+    set_pointers(addresses, mask.ptr, mask.packed);
+    pack_mask(mask, device, stream);
+  });
 #endif
 }
 

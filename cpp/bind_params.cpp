@@ -1,4 +1,5 @@
 // The structs that Python fills, and the constants that its builders share with the planner.
+#include "atomattn/mask/lists.h"
 #include "atomattn/plan/strategy.h"
 #include "atomattn/tiles.h"
 #include "bind.h"
@@ -7,6 +8,28 @@ namespace py = pybind11;
 
 namespace atomattn {
 namespace {
+
+void bind_variants(py::module_& module) {
+  auto variants = bind_struct<Variants>(module, "Variants");
+#define FIELD(name) ATOMATTN_FIELD(variants, name)
+  FIELD(softcap), FIELD(alibi_slopes_ptr), FIELD(sinks_ptr), FIELD(p_dropout), FIELD(dropout_seed_ptr);
+#undef FIELD
+
+  py::enum_<MaskType>(module, "MaskType")
+      .value("bool", MaskType::boolean)
+      .value("float16", MaskType::float16)
+      .value("bfloat16", MaskType::bfloat16)
+      .value("float32", MaskType::float32);
+
+  auto mask = bind_struct<Mask>(module, "Mask");
+#define FIELD(name) ATOMATTN_FIELD(mask, name)
+  FIELD(ptr), FIELD(packed), FIELD(type), FIELD(batches), FIELD(heads), FIELD(rows), FIELD(columns);
+  FIELD(batch_stride), FIELD(head_stride), FIELD(row_stride), FIELD(column_stride);
+#undef FIELD
+  module.def("tile_list_bytes", &tile_list_bytes);
+  module.attr("MASK_BLOCK") = kMaskBlock;
+  module.attr("PACKED_BLOCK_BYTES") = kPackedBlockBytes;
+}
 
 void bind_kernel_params(py::module_& module) {
   auto band = py::class_<BandParams>(module, "BandParams");
@@ -21,7 +44,7 @@ void bind_kernel_params(py::module_& module) {
   FIELD(b), FIELD(total_q), FIELD(h_k), FIELD(h_h_k_ratio), FIELD(is_paged), FIELD(page_size), FIELD(box_rows);
   FIELD(tile_rows), FIELD(tile_keys);
   FIELD(num_sm), FIELD(atoms), FIELD(num_atoms), FIELD(schedule), FIELD(covered), FIELD(causal_offset);
-  FIELD(num_splits), FIELD(partial_stride), FIELD(last_heads), FIELD(draws);
+  FIELD(num_splits), FIELD(partial_stride), FIELD(last_heads), FIELD(draws), FIELD(listed_tiles);
 #undef FIELD
 
   auto forward = py::class_<ForwardParams, Walk>(module, "ForwardParams").def(py::init<>());
@@ -32,7 +55,7 @@ void bind_kernel_params(py::module_& module) {
   FIELD(o_ptr), FIELD(o_batch_stride), FIELD(o_row_stride), FIELD(o_head_stride);
   FIELD(softmax_lse_ptr), FIELD(h), FIELD(num_pages), FIELD(d), FIELD(d_rounded), FIELD(dv), FIELD(dv_rounded);
   FIELD(scale_softmax), FIELD(scale_softmax_log2), FIELD(is_bf16), FIELD(workspace), FIELD(block_table);
-  FIELD(oaccum_ptr), FIELD(partial_stats), FIELD(arrivals), FIELD(num_counters);
+  FIELD(oaccum_ptr), FIELD(partial_stats), FIELD(arrivals), FIELD(num_counters), FIELD(variants), FIELD(mask);
 #undef FIELD
 
   auto tensor = bind_struct<HeadTensor>(module, "HeadTensor");
@@ -46,7 +69,7 @@ void bind_kernel_params(py::module_& module) {
   FIELD(softmax_lse_ptr), FIELD(grad_lse_ptr), FIELD(b), FIELD(seqlen_q), FIELD(seqlen_k), FIELD(h), FIELD(h_k);
   FIELD(d), FIELD(d_rounded), FIELD(dv), FIELD(dv_rounded), FIELD(scale_softmax), FIELD(scale_softmax_log2);
   FIELD(is_bf16), FIELD(over_keys), FIELD(over_queries), FIELD(workspace), FIELD(softmax_lse_log2_ptr);
-  FIELD(dsoftmax_sum), FIELD(dq_accum_ptr), FIELD(counters);
+  FIELD(dsoftmax_sum), FIELD(dq_accum_ptr), FIELD(counters), FIELD(variants), FIELD(mask);
 #undef FIELD
 
   auto tile = py::class_<Tile>(module, "Tile");
@@ -87,6 +110,7 @@ void bind_plan_params(py::module_& module) {
 }  // namespace
 
 void bind_params(py::module_& module) {
+  bind_variants(module);
   bind_kernel_params(module);
   bind_plan_params(module);
   module.attr("WIDE_ATOM_COST") = plan::kWideAtomCost;

@@ -12,7 +12,7 @@ inline constexpr int kNoAtom = -1;
 
 // One sequence, as every entry point describes it.
 struct Request {
-  int64_t first_page;      // where its page ids start in the block table; contiguous keys are one long page
+  int64_t first_page;      // where its page ids start in the block table, or its tiles in a mask's lists
   int32_t batch;           // index into the first dimension of dense tensors, else 0
   int32_t first_token;     // where its tokens start in q
   int32_t first_position;  // the position of its first token among its keys

@@ -13,6 +13,13 @@ struct BandParams {
   int32_t key_alignment;  // an atom's first key tile starts at a multiple of this; a power of two in backward
   bool is_causal;
   bool is_mirrored;  // queries and keys have swapped sides
+  bool is_listed;    // under a mask, atoms count their keys along a list of tiles
+};
+
+// A row tile under a mask, and the part of a list of key tiles that it takes. See mask/lists.h.
+struct ListedTile {
+  int64_t list;
+  int32_t tile, begin, end;
 };
 
 // How a launch's work is cut into atoms, and where its CTAs find them.
@@ -36,6 +43,38 @@ struct Walk : BandParams {
   int32_t num_splits, partial_stride;  // parts for each row tile, and scratch rows for each part
   int32_t last_heads;                  // see order_work
   uint32_t* draws;                     // CTAs draw their atoms from this counter, or take every num_sm-th if it is null
+
+  // Under a mask, tile_list_bytes of memory. A launch fills it, and the two counts, which are 1 where it broadcasts.
+  ListedTile* listed_tiles;
+  int32_t listed_batches, listed_heads;
+};
+
+// A factor for each KV head, or 1 if it is null.
+struct HeadScale {
+  const float* ptr;
+  int32_t stride;
+
+  ATOMATTN_HD float of(int kv_head) const { return ptr ? ptr[kv_head * stride] : 1.f; }
+};
+
+// What changes the scores or the weights, beside the scale and a mask. Zeros turn each off.
+struct Variants {
+  float softcap;
+  const float *alibi_slopes_ptr, *sinks_ptr;  // contiguous [h]
+  double p_dropout;
+  const void* dropout_seed_ptr;  // 64 bits; with dropout, key_alignment must be a multiple of 16
+  HeadScale k_scale, v_scale;    // of an FP8 cache, in forward only
+};
+
+enum class MaskType { boolean, float16, bfloat16, float32 };
+
+// A dense call's [batch, head, query, key] mask, with a size of 1 where it broadcasts. Zeros turn it off.
+struct Mask {
+  const void* ptr;  // once it is packed, only a float mask's biases are read from here
+  void* packed;     // kPackedBlockBytes for each of its blocks, which mask/pack.cuh fills
+  MaskType type;
+  int32_t batches, heads, rows, columns;
+  int64_t batch_stride, head_stride, row_stride, column_stride;
 };
 
 struct ForwardParams : Walk {
@@ -53,6 +92,8 @@ struct ForwardParams : Walk {
   int32_t d, d_rounded, dv, dv_rounded;
   float scale_softmax, scale_softmax_log2;
   bool is_bf16;
+  Variants variants;
+  Mask mask;
 
   void* workspace;             // the allocation that holds the plan and all that follows
   const int32_t* block_table;  // null for DeepSpeed's atoms, whose page lists count from address 0
@@ -79,6 +120,8 @@ struct BackwardParams {
   int32_t d, d_rounded, dv, dv_rounded;
   float scale_softmax, scale_softmax_log2;
   bool is_bf16;
+  Variants variants;  // the sinks are in the LSE already
+  Mask mask;
 
   // The walk over keys is a forward walk with queries and keys swapped, and so with a mirrored band. Neither packs
   // the heads of a group into rows.

@@ -41,11 +41,19 @@ struct BackwardArgs : BackwardParams {
   int group;  // query heads for each KV head
 };
 
+// Under a mask, each pass has lists for its own tiles.
+template <class Config>
+static BackwardArgs with_lists(BackwardArgs args, const Destination& on) {
+  args.walk.tile_keys = Config::kStreamed;
+  args.rule.lists = list_tiles(args.walk, args.rule.mask, on);
+  return args;
+}
+
 // Launches D first, and then one to three passes through `Passes::launch_pass<kGradients>`.
 template <int kArch, class Element, int kD, int kDv, class Passes>
 static void launch_backward(const BackwardParams& p, const Destination& on) {
   const auto args_of = [&](const Walk& walk, int pass) {
-    BackwardArgs args{p, walk, ScoreRule(p.scale_softmax_log2), p.h / p.h_k};
+    BackwardArgs args{p, walk, ScoreRule(p, walk.is_mirrored), p.h / p.h_k};
     if (walk.draws) args.walk.draws = p.counters + pass;
     return args;
   };
@@ -70,7 +78,7 @@ static void launch_backward(const BackwardParams& p, const Destination& on) {
 // place whatever the mask, and find each other's tiles in L2. An owner of keys takes each tile for its whole group.
 template <class Config>
 struct Stream {
-  int remaining, first_row, head;
+  int remaining, listed_row, head;
   int first_head, end_head;
 
   CUTE_DEVICE Stream(const BackwardArgs& args, const Atom& atom) {
@@ -78,14 +86,18 @@ struct Stream {
     const int tiles = uniform(max(1, divide_up(atom.key_end - begin, Config::kStreamed)));
     const int heads = Config::kOwnsKeys ? args.group : 1, own_head = uniform(atom.kv_head);
     remaining = tiles * heads;
-    first_row = uniform(begin) + (tiles - 1) * Config::kStreamed;
+    listed_row = uniform(begin) + (tiles - 1) * Config::kStreamed;
     head = first_head = Config::kOwnsKeys ? own_head * heads : own_head / args.group;
     end_head = first_head + heads;
   }
 
   CUTE_DEVICE void advance() {
     --remaining;
-    if (!Config::kOwnsKeys || ++head == end_head) head = first_head, first_row -= Config::kStreamed;
+    if (!Config::kOwnsKeys || ++head == end_head) head = first_head, listed_row -= Config::kStreamed;
+  }
+
+  CUTE_DEVICE int first_row(const BackwardArgs& args, const Request& request) const {
+    return args.rule.lists.key_of(request, listed_row);
   }
 };
 
@@ -96,15 +108,15 @@ struct QueryStats {
 
 // Queries past the sequence's end get zeros, like their rows of Q and dO, and then add nothing to any gradient.
 template <class Config>
-CUTE_DEVICE void load_stats(const BackwardArgs& args, const Request& request, const Stream<Config>& stream,
+CUTE_DEVICE void load_stats(const BackwardArgs& args, const Request& request, int first_row, int head,
                             QueryStats<Config::kStreamed>& stats) {
   using Copy = cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<float>;
-  const int64_t first = query_index(args, request.batch, request.first_key + stream.first_row, stream.head);
+  const int64_t first = query_index(args, request.batch, request.first_key + first_row, head);
   CUTE_UNROLL
   for (int block = 0; block < Config::kStreamed; block += 32) {
     const int row = block + lane_id();
     if (block + 32 > Config::kStreamed && row >= Config::kStreamed) continue;
-    const bool exists = stream.first_row + row < request.num_keys;
+    const bool exists = first_row + row < request.num_keys;
     Copy::copy(args.softmax_lse_log2_ptr[first + row], stats.lse_log2[row], exists);
     Copy::copy(args.dsoftmax_sum[first + row], stats.deltas[row], exists);
   }
@@ -147,6 +159,38 @@ struct OwnRows {
     }
   }
 
+  // Turns S into P and dP into dS, in place, for the streamed rows from `listed_row` on. dP is not touched before
+  // `await_gradients` returns, and `stats` is as query_stats gives it. Returns the first streamed row.
+  template <class Products, class Stats, class Await>
+  CUTE_DEVICE int weigh(const BackwardArgs& args, const Atom& atom, int first_row, int listed_row, int streamed_head,
+                        Products& products, Products& gradients, const Stats& stats, Await await_gradients) const {
+    const auto identify = [&](int r) {
+      const Atom& own = reread(atom);
+      const int token = row(own, first_row, r);
+      return RowIdentity{own.request.batch, Config::kOwnsKeys ? streamed_head : own.kv_head, token,
+                         own.request.first_position + token};
+    };
+    Kept kept;
+    // The cap's slope is known only now, so it goes into dP at once.
+    const auto after_cap = [&](int first_streamed) ATOMATTN_INLINE {
+      const ScoreRule& rule = reread(args.rule);
+      if (rule.dropout.is_on)
+        kept = find_kept<Products>(reread(args), reread(atom), first_row, first_streamed, streamed_head);
+      if (!Config::kHasScoreGradients || !(rule.dropout.is_on || rule.is_capped)) return;
+      await_gradients();
+      if (rule.dropout.is_on) through_dropout(gradients, rule.dropout, kept);
+      if (rule.is_capped) through_cap(gradients, products, stats.second);
+    };
+    const int first_streamed = scores.apply(args.rule, atom, products, listed_row, identify, after_cap);
+    to_probabilities(products, args.rule.softmax_scale, stats.first);
+    if constexpr (Config::kHasScoreGradients) {
+      await_gradients();
+      to_score_gradients(gradients, products, stats.second);
+    }
+    if (Config::kHasValueGradients && __builtin_expect(args.rule.dropout.is_on, false)) Dropout::drop(products, kept);
+    return first_streamed;
+  }
+
   CUTE_DEVICE void store(const BackwardArgs& args, const Atom& atom, int first_row) {
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
@@ -162,12 +206,27 @@ struct OwnRows {
                   target(Config::kOwnsKeys ? args.grad_k : args.grad_q), args.d);
       }
       if constexpr (Config::kHasValueGradients) {
-        store_row(RowsAsM::view(grad_values)(r, _), 1.f, target(args.grad_v), args.dv);
+        store_row(RowsAsM::view(grad_values)(r, _), args.rule.dropout.scale, target(args.grad_v), args.dv);
       }
     }
   }
 
  private:
+  template <class Products>
+  static CUTE_DEVICE Kept find_kept(const BackwardArgs& args, const Atom& atom, int first_row, int first_streamed,
+                                    int streamed_head) {
+    constexpr int kCount = decltype(size(Products{}))::value;
+    const Request& request = atom.request;
+    const int own = atom.first_row + first_row + RowsAsM::row(0);
+    if constexpr (Config::kOwnsKeys) {
+      return args.rule.dropout.by_key<kCount>(
+          own, query_index(args, request.batch, request.first_key + first_streamed, streamed_head));
+    } else {
+      const uint32_t index = query_index(args, request.batch, request.first_token + own, atom.kv_head);
+      return args.rule.dropout.by_query<RowsAsM, kCount>({index, index + 8}, first_streamed);
+    }
+  }
+
   // Rows past the atom's end stand in for its last.
   static CUTE_DEVICE int row(const Atom& atom, int first_row, int r) {
     return atom.first_row + min(first_row + RowsAsM::row(r), atom.num_rows - 1);

@@ -14,11 +14,11 @@ struct Interval {
 struct Band {
   int left, right;  // -1 is open
   int chunk;        // 0 is off
-  bool is_mirrored;
+  bool is_mirrored, is_listed;
 
   ATOMATTN_HD static Band of(const BandParams& params) {
     return {params.window_size_left, params.is_causal ? 0 : params.window_size_right, params.attention_chunk,
-            params.is_mirrored};
+            params.is_mirrored, params.is_listed};
   }
 
   // The keys that at least one of a request's tokens [first, last] sees.
@@ -28,7 +28,9 @@ struct Band {
 
   // The keys of an atom that one token of its request sees.
   ATOMATTN_HD Interval visible(const Atom& atom, int token) const {
-    return visible(atom.request.first_position, token, token, {atom.key_begin, atom.key_end});
+    const bool takes_all = is_listed && atom.key_begin < atom.key_end;
+    return visible(atom.request.first_position, token, token,
+                   takes_all ? Interval{0, atom.request.num_keys} : Interval{atom.key_begin, atom.key_end});
   }
 
  private:

@@ -7,6 +7,9 @@
 
 #include "atomattn/portable.h"
 
+// For a large lambda. One that becomes a call sends its fragments through memory, and serialises wgmma.
+#define ATOMATTN_INLINE __attribute__((always_inline))
+
 namespace atomattn {
 
 using cute::_;
@@ -26,6 +29,12 @@ CUTE_DEVICE int opaque(int value) {
   return value;
 }
 
+// The same for all that a rare path reads from the params or from shared memory.
+template <class T>
+CUTE_DEVICE const T& reread(const T& object) {
+  return *reinterpret_cast<const T*>(reinterpret_cast<const char*>(&object) + opaque(0) * alignof(T));
+}
+
 // In a persistent kernel, every address that follows from the lane would otherwise stay in a register for good.
 CUTE_DEVICE int lane_id() { return opaque(threadIdx.x) & 31; }
 
@@ -43,7 +52,8 @@ template <class Element>
 using WarpMmaOperation = std::conditional_t<std::is_same_v<Element, cutlass::half_t>,
                                             cute::SM80_16x8x16_F32F16F16F32_TN, cute::SM80_16x8x16_F32BF16BF16F32_TN>;
 
-// In both views a thread holds two rows, and `kRun` adjacent columns out of every eight.
+// In both views a thread holds two rows, and `kRun` adjacent columns out of every eight. Offsets count from
+// its first column.
 
 // Query rows are the product's M: a warp has 16 rows, and four lanes share each.
 struct RowsAsM {
@@ -51,6 +61,8 @@ struct RowsAsM {
   static CUTE_DEVICE int row(int r) { return lane_id() / 4 + 8 * r; }
   static CUTE_DEVICE int first_column() { return lane_id() % 4 * 2; }
   static constexpr CUTE_DEVICE int row_of_element(int index) { return index / 2 % 2; }
+  static constexpr CUTE_DEVICE int offset_of_element(int index) { return index / 4 * 8 + index % 2; }
+  static constexpr CUTE_DEVICE int offset_of_column(int column) { return column / 2 * 8 + column % 2; }
 
   template <class Fragment>
   static CUTE_DEVICE auto view(Fragment& fragment) {
@@ -66,6 +78,8 @@ struct RowsAsN {
   static CUTE_DEVICE int row(int r) { return lane_id() % 4 * 2 + r; }
   static CUTE_DEVICE int first_column() { return lane_id() / 4; }
   static constexpr CUTE_DEVICE int row_of_element(int index) { return index % 2; }
+  static constexpr CUTE_DEVICE int offset_of_element(int index) { return index / 2 * 8; }
+  static constexpr CUTE_DEVICE int offset_of_column(int column) { return column * 8; }
 
   template <class Fragment>
   static CUTE_DEVICE auto view(Fragment& fragment) {

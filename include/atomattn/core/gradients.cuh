@@ -45,6 +45,24 @@ CUTE_DEVICE void to_probabilities(Fragment& scores, float scale, const PerQuery&
   }
 }
 
+// From the gradient of the weights after dropout to that of the weights before it.
+template <class Fragment>
+CUTE_DEVICE void through_dropout(Fragment& gradients, const Dropout& dropout, Kept kept) {
+  CUTE_UNROLL
+  for (int i = 0; i < size(gradients); ++i) gradients(i) *= dropout.scale;
+  Dropout::drop(gradients, kept);
+}
+
+// Multiplies dP - D, and so dS, by the slope of tanh.
+template <class Fragment, class PerQuery>
+CUTE_DEVICE void through_cap(Fragment& gradients, const Fragment& tanhs, const PerQuery& deltas) {
+  CUTE_UNROLL
+  for (int i = 0; i < size(gradients); ++i) {
+    const float2 delta = deltas.pair(i / 2);
+    gradients(i) = fmaf(tanhs(i) * tanhs(i), (i % 2 ? delta.y : delta.x) - gradients(i), gradients(i));
+  }
+}
+
 // dP becomes dS, in place.
 template <class Fragment, class PerQuery>
 CUTE_DEVICE void to_score_gradients(Fragment& gradients, const Fragment& probabilities, const PerQuery& deltas) {

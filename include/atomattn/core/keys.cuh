@@ -11,7 +11,10 @@ struct KeyPlace {
 
 // A key past the request's end is on page -1. Table entries outside a request's keys may be junk, so they are not read.
 CUTE_DEVICE KeyPlace place_of_key(const ForwardArgs& args, const Request& request, int key) {
-  if (!args.is_paged) return {key < request.num_keys ? request.batch : -1, request.first_key + key};
+  if (!args.is_paged) {
+    if (key < request.num_keys) key = args.rule.lists.key_of(request, key);
+    return {key < request.num_keys ? request.batch : -1, request.first_key + key};
+  }
   int column, row;
   args.by_page(column, row, key);
   return {key < request.num_keys ? args.block_table[request.first_page + column] : -1, row};

@@ -46,13 +46,13 @@ struct PartialRow {
   }
 
   template <class Element>
-  CUTE_DEVICE void store_output(const ForwardParams& params, const RowPlace& place) const {
+  CUTE_DEVICE void store_output(const ForwardArgs& params, const RowPlace& place) const {
     if (!place.exists) return;
-    if (lane_id() == 0) place.store_lse(params, stats.lse());
-    const float normalizer = stats.normalizer();
+    const auto [factor, lse] = finish_row(params, stats, place.head);
+    if (lane_id() == 0) place.store_lse(params, lse);
     CUTE_UNROLL
     for (int i = 0; i < kPairs; ++i) {
-      const uint32_t pair = pack<Element>(pairs[i].x * normalizer, pairs[i].y * normalizer);
+      const uint32_t pair = pack<Element>(pairs[i].x * factor, pairs[i].y * factor);
       if (column(i) < params.dv) *reinterpret_cast<uint32_t*>(place.out<Element>(params) + column(i)) = pair;
     }
   }

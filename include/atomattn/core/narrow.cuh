@@ -57,6 +57,7 @@ class NarrowWarp {
   Registers<float, 4, kDv / 16, 1> out_;  // transposed, like the scores
   Scores<RowsAsN> scores_;
   Softmax<RowsAsN, Element> softmax_;
+  const int first_row_;
   bool has_started_ = false;
 
  public:
@@ -65,7 +66,7 @@ class NarrowWarp {
 
   template <class Tile>
   CUTE_DEVICE NarrowWarp(const ForwardArgs& args, const Atom& atom, const Tile& queries, int first_row)
-      : scores_(scores_of<RowsAsN>(args, atom, first_row)) {
+      : scores_(scores_of<RowsAsN>(args, atom, first_row)), first_row_(first_row) {
     const auto copier = make_tiled_copy_B(cute::Copy_Atom<cute::SM75_U32x2_LDSM_N, Element>{}, Mma{});
     const auto own = copier.get_slice(lane_id());
     copy(copier, own.partition_S(queries.template rows<8>(first_row)), own.retile_D(queries_));
@@ -92,12 +93,13 @@ class NarrowWarp {
   }
 
   // P^T = softmax(S^T), for the slice that starts at `first_key`.
-  CUTE_DEVICE Weights weigh(const ForwardArgs& args, Products scores, int first_key) {
-    scores_.apply(args.rule, scores, first_key);
+  CUTE_DEVICE Weights weigh(const ForwardArgs& args, const Atom& atom, Products scores, int first_key) {
+    apply_rule(args, atom, first_row_, scores_, scores, first_key);
     if (!has_started_) softmax_.start(scores, args.rule.softmax_scale);
     has_started_ = true;
     Weights weights;
     softmax_.weigh(scores, args.rule.softmax_scale, weights, out_);
+    apply_dropout<RowsAsN>(args, atom, first_row_, weights, first_key);
 
     // An accumulator and a B operand hold their 8x8 blocks transposed.
     auto blocks = cute::recast<uint32_t>(weights);

@@ -38,20 +38,22 @@ CUTE_DEVICE void store_row(const Row& row, float factor, Element* target, int nu
 
 // The functions below finish a warp's 16 rows of a wide atom, from `first_row` on.
 
-CUTE_DEVICE void store_lse(const ForwardArgs& args, const Atom& atom, int first_row, const RowStats (&stats)[2]) {
-  if (!args.softmax_lse_ptr) return;
-  const int r = lane_id() % 4;
-  const RowPlace place = place_of(args, atom, first_row + RowsAsM::row(r));
-  if (r < 2 && place.exists) place.store_lse(args, (r ? stats[1] : stats[0]).lse());
+// Stores the LSE, and returns what each row's weighted sum is multiplied by.
+CUTE_DEVICE float2 finish_rows(const ForwardArgs& args, const Atom& atom, int first_row, const RowStats (&stats)[2]) {
+  // Of the four lanes that share two rows, the even ones finish the first and the odd ones the second.
+  const int lane = lane_id();
+  const RowPlace place = place_of(args, atom, first_row + RowsAsM::row(lane % 2));
+  const auto [factor, lse] = finish_row(args, lane % 2 ? stats[1] : stats[0], place.head);
+  if (lane % 4 < 2 && place.exists) place.store_lse(args, lse);
+  return {__shfl_sync(kAllLanes, factor, lane & ~1), __shfl_sync(kAllLanes, factor, lane | 1)};
 }
 
 template <class Element, class Out>
-CUTE_DEVICE void store_rows(const ForwardArgs& args, const Atom& atom, int first_row, const Out& out,
-                            const RowStats (&stats)[2]) {
+CUTE_DEVICE void store_rows(const ForwardArgs& args, const Atom& atom, int first_row, const Out& out, float2 factors) {
   CUTE_UNROLL
   for (int r = 0; r < 2; ++r) {
     const RowPlace place = place_of(args, atom, first_row + RowsAsM::row(r));
-    store_row(out(r, _), stats[r].normalizer(), place.exists ? place.out<Element>(args) : nullptr, args.dv);
+    store_row(out(r, _), r ? factors.y : factors.x, place.exists ? place.out<Element>(args) : nullptr, args.dv);
   }
 }
 
@@ -100,7 +102,8 @@ CUTE_DEVICE void clear_uncovered_output(const ForwardParams& params) {
   for_each_uncovered(params, params.h, [&](int token, int head) {
     const RowPlace place{0, token, head, true};
     clear_row(place.out<Element>(params), params.dv);
-    if (lane_id() == 0) place.store_lse(params, -INFINITY);
+    if (lane_id() == 0)
+      place.store_lse(params, params.variants.sinks_ptr ? params.variants.sinks_ptr[head] : -INFINITY);
   });
 }
 

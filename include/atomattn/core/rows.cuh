@@ -4,6 +4,7 @@
 #include <cutlass/fast_math.h>
 
 #include "atomattn/core/scores.cuh"
+#include "atomattn/core/softmax.cuh"
 #include "atomattn/params.h"
 
 namespace atomattn {
@@ -25,7 +26,7 @@ struct ForwardArgs : ForwardParams {
         by_group(h_h_k_ratio),
         by_page(greater(page_size, 1)),
         by_alignment(key_alignment),
-        rule(scale_softmax_log2),
+        rule(params, false),
         rows_form_boxes((h_h_k_ratio & (h_h_k_ratio - 1)) == 0 && tile_rows % h_h_k_ratio == 0) {}
 };
 
@@ -44,8 +45,12 @@ struct RowPlace {
     return static_cast<Element*>(p.o_ptr) + batch * p.o_batch_stride + token * p.o_row_stride + head * p.o_head_stride;
   }
 
+  CUTE_DEVICE int64_t lse_index(const ForwardParams& p) const {
+    return (int64_t(batch) * p.h + head) * p.total_q + token;
+  }
+
   CUTE_DEVICE void store_lse(const ForwardParams& p, float lse) const {
-    if (p.softmax_lse_ptr) p.softmax_lse_ptr[(int64_t(batch) * p.h + head) * p.total_q + token] = lse;
+    if (p.softmax_lse_ptr) p.softmax_lse_ptr[lse_index(p)] = lse;
   }
 };
 
@@ -64,8 +69,16 @@ CUTE_DEVICE const Element* query_row(const ForwardArgs& args, const Atom& atom, 
   return place.exists ? place.q<Element>(args) : nullptr;
 }
 
-// The scores of a warp whose rows start at `first_row`. Rows past the atom's end copy its last row's keys, so that
-// they never force a mask.
+// The functions below serve a warp whose rows start at `first_row`. Rows past the atom's end stand in for its
+// last, so that they never force a mask.
+
+template <class View>
+CUTE_DEVICE RowIdentity identity_of(const ForwardArgs& args, const Atom& atom, int first_row, int r) {
+  const RowPlace place = place_of(args, atom, min(first_row + View::row(r), atom.num_rows - 1));
+  const int token = place.token - atom.request.first_token;
+  return {place.batch, place.head, place.token, atom.request.first_position + token};
+}
+
 template <class View>
 CUTE_DEVICE Scores<View> scores_of(const ForwardArgs& args, const Atom& atom, int first_row) {
   Scores<View> scores;
@@ -75,6 +88,49 @@ CUTE_DEVICE Scores<View> scores_of(const ForwardArgs& args, const Atom& atom, in
     scores.keys[r] = Band::of(args).visible(atom, args.by_group.div(row));
   }
   return scores;
+}
+
+template <class View, class Weights>
+CUTE_DEVICE void drop_weights(const ForwardArgs& args, const Atom& atom, int first_row, Weights& weights,
+                              int listed_key) {
+  uint32_t rows[2];
+  CUTE_UNROLL
+  for (int r = 0; r < 2; ++r) rows[r] = place_of(args, atom, first_row + View::row(r)).lse_index(args);
+  const int first_key = args.rule.lists.key_of(atom.request, listed_key);
+  Dropout::drop_rounded(weights, args.rule.dropout.by_query<View, decltype(size(weights))::value>(rows, first_key));
+}
+
+// From products to scores, before softmax.
+template <class View, class Products>
+CUTE_DEVICE void apply_rule(const ForwardArgs& args, const Atom& atom, int first_row, const Scores<View>& scores,
+                            Products& products, int listed_key) {
+  scores.apply(args.rule, atom, products, listed_key,
+               [&](int r) { return identity_of<View>(reread(args), reread(atom), first_row, r); });
+}
+
+// After softmax.
+template <class View, class Weights>
+CUTE_DEVICE void apply_dropout(const ForwardArgs& args, const Atom& atom, int first_row, Weights& weights,
+                               int listed_key) {
+  if (__builtin_expect(args.rule.dropout.is_on, false))
+    drop_weights<View>(reread(args), reread(atom), first_row, weights, listed_key);
+}
+
+// What a finished row's weighted sum is multiplied by, and its LSE.
+struct RowResult {
+  float factor, lse;
+};
+
+CUTE_DEVICE RowResult finish_row(const ForwardArgs& args, RowStats stats, int head) {
+  float factor = args.rule.dropout.scale;
+  if (args.variants.sinks_ptr) {
+    if (stats.sum == 0) return {0.f, args.variants.sinks_ptr[head]};
+    const float sink = args.variants.sinks_ptr[head] * float(M_LOG2E), base = fmaxf(stats.base, sink);
+    const float decay = fast_exp2(stats.base - base);
+    stats = {base, stats.sum * decay + fast_exp2(sink - base)};
+    factor *= decay;
+  }
+  return {factor * stats.normalizer(), stats.lse()};
 }
 
 // Where an atom's first key tile starts. In a paged cache that is the start of a box, so no box spans two pages.

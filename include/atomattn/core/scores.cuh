@@ -2,7 +2,7 @@
 #pragma once
 
 #include "atomattn/core/band.h"
-#include "atomattn/core/fragment.cuh"
+#include "atomattn/core/variants.cuh"
 
 namespace atomattn {
 
@@ -25,16 +25,8 @@ CUTE_DEVICE void mask_row(Row&& row, Interval keep) {
   }
 }
 
-// How products become base-2 scores. Softmax folds a positive scale into its exponent for free, so a plain rule leaves
-// nothing to do beforehand.
-struct ScoreRule {
-  bool is_plain;
-  float early_scale, softmax_scale;
-
-  explicit ScoreRule(float scale_log2)
-      : is_plain(scale_log2 > 0), early_scale(scale_log2), softmax_scale(is_plain ? scale_log2 : 1.f) {}
-
-  CUTE_DEVICE float early(float product) const { return product * early_scale; }
+struct DoNothing {
+  CUTE_DEVICE void operator()(int) const {}
 };
 
 // The scores of a thread's two rows.
@@ -42,20 +34,30 @@ template <class View>
 struct Scores {
   Interval keys[2];
 
-  // Most tiles are plain and wholly visible, and cost only the test.
-  template <class Fragment>
-  CUTE_DEVICE void apply(const ScoreRule& rule, Fragment& products, int first_key) const {
+  // Most tiles are plain and wholly visible, and cost only the test. `identify(r)` gives a row's identity, and
+  // `after_cap(first_key)` runs unless the rule is plain. Returns the tile's first key, once it has been looked up.
+  template <class Fragment, class Identify, class AfterCap = DoNothing>
+  CUTE_DEVICE int apply(const ScoreRule& rule, const Atom& atom, Fragment& products, int first_key, Identify identify,
+                        AfterCap after_cap = {}) const {
     auto scores = View::view(products);
-    const int end_key = first_key + size<1>(scores) / View::kRun * 8;
-    const bool is_cut = first_key < max(keys[0].begin, keys[1].begin) || end_key > min(keys[0].end, keys[1].end);
-    if (__builtin_expect(!__any_sync(kAllLanes, is_cut || !rule.is_plain), true)) return;
+    const auto is_cut = [&] {
+      const int end_key = first_key + size<1>(scores) / View::kRun * 8;
+      return first_key < max(keys[0].begin, keys[1].begin) || end_key > min(keys[0].end, keys[1].end);
+    };
+    if (__builtin_expect(!__any_sync(kAllLanes, is_cut() || !rule.is_plain), true)) return first_key;
 
     if (__builtin_expect(!rule.is_plain, false)) {
-      CUTE_UNROLL
-      for (int i = 0; i < size(products); ++i) products(i) = rule.early(products(i));
+      const ScoreRule& varied = reread(rule);
+      const int entry = varied.lists.entries ? uniform(varied.lists.entry_of(reread(atom).request, first_key)) : 0;
+      first_key += entry & ~kEntryFlags;
+      varied.scale_and_cap(products, reread(atom));
+      after_cap(first_key);
+      varied.add_and_hide<View>(products, first_key, entry, identify);
+      if (!__any_sync(kAllLanes, is_cut())) return first_key;
     }
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) mask_row<View>(scores(r, _), {keys[r].begin - first_key, keys[r].end - first_key});
+    return first_key;
   }
 };
 

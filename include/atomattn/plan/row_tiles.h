@@ -38,7 +38,10 @@ struct RowTiles {
 
   // The caller places its partial results, if it has several parts.
   ATOMATTN_HD Atom atom(int tile, int kv_head, int part, int num_parts) const {
-    const Interval all = keys(tile);
+    return atom(tile, keys(tile), kv_head, part, num_parts);
+  }
+
+  ATOMATTN_HD Atom atom(int tile, Interval all, int kv_head, int part, int num_parts) const {
     Atom atom{request, tile * tile_rows, int16_t(rows(tile)), int16_t(kv_head), all.begin, all.end, part, num_parts,
               0,       kNoAtom};
     if (num_parts > 1) {

@@ -45,9 +45,11 @@ CUTE_DEVICE void run_backward_atom(const BackwardArgs& args, const Atom& atom, t
   const Request& request = atom.request;
   Stream<Config> stream(args, atom);
   const auto load_streamed = [&](int stage) {
+    const int first_row = stream.first_row(args, request);
     load_operands<!Config::kOwnsKeys>(args, tiles.streamed[stage], warp, request.batch, stream.head,
-                                      request.first_key + stream.first_row, request.num_keys - stream.first_row);
-    if (Config::kOwnsKeys && warp == kWarps - 1) load_stats(args, request, stream, tiles.stats[stage]);
+                                      request.first_key + first_row, request.num_keys - first_row);
+    if (Config::kOwnsKeys && warp == kWarps - 1)
+      load_stats<Config>(args, request, first_row, stream.head, tiles.stats[stage]);
     cute::cp_async_fence();
   };
   load_operands<Config::kOwnsKeys>(args, tiles.owned, warp, request.batch, atom.kv_head,
@@ -59,25 +61,24 @@ CUTE_DEVICE void run_backward_atom(const BackwardArgs& args, const Atom& atom, t
 
   CUTE_NO_UNROLL
   for (int stage = 0; stream.remaining > 0; stage ^= 1) {
-    const int first_row = stream.first_row;
+    const int listed_row = stream.listed_row, head = stream.head;
     stream.advance();
     wait_for_tiles<0>();
     if (stream.remaining > 0) load_streamed(stage ^ 1);
 
     const auto& streamed = tiles.streamed[stage];
-    const auto [lse, deltas] = own.query_stats(tiles.stats, stage);
     Accumulator<Config::kStreamed> scores[1], gradients[1];
     RegisterOperand<typename Config::Element, Config::kStreamed> rounded;
     multiply(tiles.owned.for_scores, 16 * warp, streamed.for_scores, scores);
-    own.scores.apply(args.rule, scores[0], first_row);
-    to_probabilities(scores[0], args.rule.softmax_scale, lse);
+    if constexpr (Config::kHasScoreGradients)
+      multiply(tiles.owned.for_gradients, 16 * warp, streamed.for_gradients, gradients);
+    own.weigh(args, atom, 16 * warp, listed_row, head, scores[0], gradients[0], own.query_stats(tiles.stats, stage),
+              [] {});
     if constexpr (Config::kHasValueGradients) {
       round_into(scores[0], rounded);
       accumulate<1>(&rounded, streamed.for_gradients, &own.grad_values);
     }
     if constexpr (Config::kHasScoreGradients) {
-      multiply(tiles.owned.for_gradients, 16 * warp, streamed.for_gradients, gradients);
-      to_score_gradients(gradients[0], scores[0], deltas);
       round_into(gradients[0], rounded);
       accumulate<1>(&rounded, streamed.for_scores, &own.grad_own);
     }
@@ -88,9 +89,10 @@ CUTE_DEVICE void run_backward_atom(const BackwardArgs& args, const Atom& atom, t
 template <class Config>
 __global__ void __launch_bounds__(kThreads, 2) backward_kernel(const __grid_constant__ BackwardArgs args) {
   const int warp = warp_id();
-  Cta<typename Config::Tiles>::for_each_atom(args.walk, warp, [&](auto& tiles, const Atom& atom, int32_t&) {
-    run_backward_atom<Config>(args, atom, tiles, warp);
-  });
+  Cta<typename Config::Tiles>::for_each_atom(args.walk, warp,
+                                             [&](auto& tiles, const Atom& atom, int32_t&) ATOMATTN_INLINE {
+                                               run_backward_atom<Config>(args, atom, tiles, warp);
+                                             });
   if (warp == 0) clear_uncovered_gradients<Config>(args);
 }
 
@@ -105,7 +107,8 @@ struct backward_launcher {
   template <int kGradients>
   static void launch_pass(const BackwardArgs& args, const Destination& on) {
     using Config = BackwardConfig<Element, kD, kDv, kGradients>;
-    launch<backward_kernel<Config>>(on, args.walk.num_sm, kThreads, Cta<typename Config::Tiles>::kBytes, args);
+    launch<backward_kernel<Config>>(on, args.walk.num_sm, kThreads, Cta<typename Config::Tiles>::kBytes,
+                                    with_lists<Config>(args, on));
   }
 };
 

@@ -1,7 +1,7 @@
 // The forward kernel for Ampere and Ada, and its launch.
 #pragma once
 
-#include "atomattn/core/counters.cuh"
+#include "atomattn/core/prepare_forward.cuh"
 #include "atomattn/sm80/forward_narrow.cuh"
 #include "atomattn/sm80/forward_wide.cuh"
 #include "atomattn/tiles.h"
@@ -19,11 +19,12 @@ union ForwardTiles {
 template <class Element, int kD, int kDv>
 __global__ void __launch_bounds__(kThreads, 2) forward_kernel(const __grid_constant__ ForwardArgs args) {
   const int warp = warp_id();
-  Cta<ForwardTiles<Element, kD, kDv>>::for_each_atom(args, warp, [&](auto& tiles, const Atom& atom, int32_t& unused) {
-    if (warp == 0) prefetch_pages(args, atom, atom.key_begin, unused);
-    uniform(atom.is_narrow()) ? run_narrow_atom(args, atom, tiles.narrow, warp, unused)
-                              : run_wide_atom(args, atom, tiles.wide, warp, unused);
-  });
+  Cta<ForwardTiles<Element, kD, kDv>>::for_each_atom(
+      args, warp, [&](auto& tiles, const Atom& atom, int32_t& unused) ATOMATTN_INLINE {
+        if (warp == 0) prefetch_pages(args, atom, atom.key_begin, unused);
+        uniform(atom.is_narrow()) ? run_narrow_atom(args, atom, tiles.narrow, warp, unused)
+                                  : run_wide_atom(args, atom, tiles.wide, warp, unused);
+      });
   if (warp == 0) clear_uncovered_output<Element>(args);
 }
 
@@ -33,9 +34,8 @@ struct forward_launcher {
 
   static void run(const ForwardParams& p, int device, uintptr_t stream) {
     const Destination on(device, stream);
-    zero_counters(p, on);
     launch<forward_kernel<Element, kD, kDv>>(on, p.num_sm, kThreads, Cta<ForwardTiles<Element, kD, kDv>>::kBytes,
-                                             ForwardArgs(p));
+                                             prepare_forward(p, on));
   }
 };
 

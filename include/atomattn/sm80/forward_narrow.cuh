@@ -55,7 +55,7 @@ CUTE_DEVICE void run_narrow_atom(const ForwardArgs& args, const Atom& atom, Narr
     const auto products = own.multiply(slice.keys, 0);
     __syncwarp();
     load(slice.keys, Cache<Element>::keys(args), next_key);
-    const auto weights = own.weigh(args, products, key);
+    const auto weights = own.weigh(args, atom, products, key);
     wait_for_oldest();
     own.accumulate(weights, slice.values, 0);
     __syncwarp();

@@ -53,8 +53,9 @@ CUTE_DEVICE void run_wide_atom(const ForwardArgs& args, const Atom& atom,
     if (warp == 0) prefetcher.advance(args, atom, key + kKeys, kKeys, unused);
     CUTE_UNROLL
     for (int m = 0; m < kBlocks; ++m) {
-      scores[m].apply(args.rule, products[m], key);
+      apply_rule(args, atom, first_row + 16 * m, scores[m], products[m], key);
       softmax[m].weigh(products[m], args.rule.softmax_scale, weights[m], out[m]);
+      apply_dropout<RowsAsM>(args, atom, first_row + 16 * m, weights[m], key);
     }
     accumulate<kBlocks>(weights, tiles.values, out);
   }
@@ -66,8 +67,8 @@ CUTE_DEVICE void run_wide_atom(const ForwardArgs& args, const Atom& atom,
       store_part_and_merge_if_last<Element, kDv, 160 + 64 * (kBlocks == 1)>(args, atom, first_row + 16 * m,
                                                                             RowsAsM::view(out[m]), stats);
     } else {
-      store_rows<Element>(args, atom, first_row + 16 * m, RowsAsM::view(out[m]), stats);
-      store_lse(args, atom, first_row + 16 * m, stats);
+      store_rows<Element>(args, atom, first_row + 16 * m, RowsAsM::view(out[m]),
+                          finish_rows(args, atom, first_row + 16 * m, stats));
     }
   }
 }

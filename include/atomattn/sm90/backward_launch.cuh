@@ -11,8 +11,8 @@ template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, 1)
     backward_kernel(const __grid_constant__ BackwardArgs args, const __grid_constant__ BackwardMaps maps) {
   split_into_roles<Config, BackwardShared<Config>>(
-      [&](auto& shared, int warp) { produce(args, maps, shared, warp); },
-      [&](auto& shared, int warp) { BackwardGroup<Config>(args, shared, warp).run(); });
+      [&](auto& shared, int warp) ATOMATTN_INLINE { produce(args, maps, shared, warp); },
+      [&](auto& shared, int warp) ATOMATTN_INLINE { BackwardGroup<Config>(args, shared, warp).run(); });
 }
 
 template <class Element, int kD, int kDv>
@@ -37,7 +37,8 @@ struct backward_launcher {
     const CUtensorMap k = map(p.k, p.d, p.seqlen_k, p.h_k, key_box), v = map(p.v, p.dv, p.seqlen_k, p.h_k, key_box);
     const BackwardMaps maps = Config::kOwnsKeys ? BackwardMaps{k, v, q, grad_o} : BackwardMaps{q, grad_o, k, v};
 
-    launch<backward_kernel<Config>>(on, p.walk.num_sm, Config::kThreads, sizeof(BackwardShared<Config>), p, maps);
+    launch<backward_kernel<Config>>(on, p.walk.num_sm, Config::kThreads, sizeof(BackwardShared<Config>),
+                                    with_lists<Config>(p, on), maps);
   }
 };
 

@@ -69,8 +69,8 @@ class BackwardGroup {
     }
     turns_.pass();
     if constexpr (kAdds && Config::kAddsQueryGradients) query_adder_.send(args_, atom.request);
-    find_weights(scores, gradients, stream.first_row);
-    if constexpr (Config::kAddsQueryGradients) query_adder_.stage(score_gradients_, stream.first_row, stream.head);
+    const int first_row = find_weights(atom, stream, scores, gradients);
+    if constexpr (Config::kAddsQueryGradients) query_adder_.stage(score_gradients_, first_row, stream.head);
     stream.advance();
   }
 
@@ -93,21 +93,19 @@ class BackwardGroup {
     finish_gradients<0>();
   }
 
-  // From S and dP, which are still on their way, to P and dS.
-  CUTE_DEVICE void find_weights(Products& scores, Products& gradients, int first_row) {
+  // From S and dP, which are still on their way, to P and dS. Returns the tile's first row.
+  CUTE_DEVICE int find_weights(const Atom& atom, const Stream<Config>& stream, Products& scores, Products& gradients) {
     wait_for_product<Config::kHasScoreGradients>(scores);
     if constexpr (!Config::kHasScoreGradients) for_scores_.release();
-    own_.scores.apply(args_.rule, scores, first_row);
-    const auto [lse, deltas] = own_.query_stats(shared_.stats, for_gradients_.stage());
-    to_probabilities(scores, args_.rule.softmax_scale, lse);
-
+    const int first_row =
+        own_.weigh(args_, atom, 16 * warp_, stream.listed_row, stream.head, scores, gradients,
+                   own_.query_stats(shared_.stats, for_gradients_.stage()), [&] { wait_for_product<0>(gradients); });
     if constexpr (Config::kHasScoreGradients) {
-      wait_for_product<0>(gradients);
-      to_score_gradients(gradients, scores, deltas);
       round_into(gradients, score_gradients_);
       if constexpr (!Config::kHasValueGradients) for_gradients_.release();
     }
     if constexpr (Config::kHasValueGradients) round_into(scores, probabilities_);
+    return first_row;
   }
 
   CUTE_DEVICE void start_gradients() {

@@ -34,10 +34,11 @@ CUTE_DEVICE void load_stream(const BackwardArgs& args, const CUtensorMap& map, B
     CUTE_NO_UNROLL
     for (; stream.remaining > 0; stream.advance(), ring.advance()) {
       if (!kForGradients && stream.remaining == draw_at) shared.atoms.chain_ending.arrive_as_warp();
+      const int first_row = stream.first_row(args, request);
       auto& tile = ring.wait_empty();
-      sequence.load(tile, map, ring.full(), stream.first_row, stream.head);
+      sequence.load(tile, map, ring.full(), first_row, stream.head);
       if constexpr (kForGradients && Config::kOwnsKeys) {
-        load_stats(args, request, stream, shared.stats[ring.stage()]);
+        load_stats<Config>(args, request, first_row, stream.head, shared.stats[ring.stage()]);
         ring.full().track_async_copies();
       }
       ring.full().arrive_expecting(sizeof(tile));

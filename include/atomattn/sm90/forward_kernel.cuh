@@ -25,8 +25,9 @@ CUTE_DEVICE void consume(const ForwardArgs& args, const ForwardMaps& maps, Forwa
 template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, 1)
     forward_kernel(const __grid_constant__ ForwardArgs args, const __grid_constant__ ForwardMaps maps) {
-  split_into_roles<Config, ForwardShared<Config>>([&](auto& shared, int warp) { produce(args, maps, shared, warp); },
-                                                  [&](auto& shared, int warp) { consume(args, maps, shared, warp); });
+  split_into_roles<Config, ForwardShared<Config>>(
+      [&](auto& shared, int warp) ATOMATTN_INLINE { produce(args, maps, shared, warp); },
+      [&](auto& shared, int warp) ATOMATTN_INLINE { consume(args, maps, shared, warp); });
 }
 
 }  // namespace atomattn::sm90

@@ -1,7 +1,7 @@
 // Launches the forward kernel from its params.
 #pragma once
 
-#include "atomattn/core/counters.cuh"
+#include "atomattn/core/prepare_forward.cuh"
 #include "atomattn/sm90/forward_kernel.cuh"
 #include "atomattn/sm90/tma.cuh"
 
@@ -14,7 +14,7 @@ struct forward_launcher {
   static void run(const ForwardParams& p, int device, uintptr_t stream) {
     using Config = ForwardConfig<Element, kD, kDv, kRows>;
     const Destination on(device, stream);
-    const ForwardArgs args(p);
+    const ForwardArgs args = prepare_forward(p, on);
     ForwardMaps maps{};
     if (p.box_rows > 1) {
       // Narrow atoms would evict a neighbouring head's bytes before anyone used them.
@@ -38,7 +38,6 @@ struct forward_launcher {
           p.o_ptr, p.dv,
           {{p.h, p.o_head_stride, o_heads}, {p.total_q, p.o_row_stride, 16 / o_heads}, {p.b, p.o_batch_stride}});
     }
-    zero_counters(p, on);
     launch<forward_kernel<Config>>(on, p.num_sm, Config::kThreads, sizeof(ForwardShared<Config>), args, maps);
   }
 };

@@ -31,7 +31,7 @@ CUTE_DEVICE void run_narrow_atom(const ForwardArgs& args, ForwardShared<Config>&
     for (; key < tile_end; key += step) {
       const auto products = own.multiply(keys, key - tile_key);
       if (key + step >= tile_end) rings.keys.release();
-      const auto weights = own.weigh(args, products, key);
+      const auto weights = own.weigh(args, atom, products, key);
       own.accumulate(weights, rings.values.wait_full(), key - tile_key);
     }
     rings.values.wait_full();

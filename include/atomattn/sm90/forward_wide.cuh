@@ -53,9 +53,9 @@ class WideGroup {
     turns_.pass();
     begin_atom(rings_.atoms.slot());
     clear(out_);
-    finish_scores<0>(scores);
+    finish_scores<0>(rings_.atoms.slot(), scores);
     softmax_.start(scores, scale());
-    softmax_.weigh(scores, scale(), weights_, out_);
+    weigh(scores);
   }
 
   CUTE_DEVICE void step() {
@@ -63,9 +63,9 @@ class WideGroup {
     start_scores(scores);
     start_values();
     turns_.pass();
-    finish_scores<1>(scores);
+    finish_scores<1>(rings_.atoms.slot(), scores);
     finish_values();
-    softmax_.weigh(scores, scale(), weights_, out_);
+    weigh(scores);
   }
 
   // The last values of one atom, with the first scores of the next.
@@ -77,12 +77,12 @@ class WideGroup {
     turns_.pass();
     const RowSoftmax finished = softmax_;
     begin_atom(next);
-    finish_scores<1>(scores);
+    finish_scores<1>(next, scores);
     softmax_.start(scores, scale());
     finish_values();
     finish_atom(finished);
     clear(out_);
-    softmax_.weigh(scores, scale(), weights_, out_);
+    weigh(scores);
   }
 
   CUTE_DEVICE void begin_atom(const Atom& atom) {
@@ -97,8 +97,8 @@ class WideGroup {
   CUTE_DEVICE void finish_atom(const RowSoftmax& softmax) {
     const Atom& atom = rings_.atoms.slot();
     const RowStats stats[2] = {softmax.total(0), softmax.total(1)};
-    if (!store_by_tma(atom, stats)) store_rows<Element>(args_, atom, 16 * warp_, RowsAsM::view(out_), stats);
-    store_lse(args_, atom, 16 * warp_, stats);
+    const float2 factors = finish_rows(args_, atom, 16 * warp_, stats);
+    if (!store_by_tma(atom, factors)) store_rows<Element>(args_, atom, 16 * warp_, RowsAsM::view(out_), factors);
     rings_.atoms.release();
   }
 
@@ -110,14 +110,14 @@ class WideGroup {
   }
 
   // Possible where the warp's rows form a box that ends inside the request, or that TMA clips at the tensor's end.
-  CUTE_DEVICE bool store_by_tma(const Atom& atom, const RowStats (&stats)[2]) {
+  CUTE_DEVICE bool store_by_tma(const Atom& atom, float2 factors) {
     if constexpr (Config::kHasOutputTile) {
       const int first_row = 16 * warp_;
       const bool is_clipped = atom.request.first_token + atom.request.num_tokens >= args_.total_q;
       if (!args_.rows_form_boxes || !uniform(first_row + 16 <= atom.num_rows || is_clipped)) return false;
       const RowPlace corner = place_of(args_, atom, first_row);
       wait_for_stores_to_read();
-      stage_rows(shared_.output, first_row, out_, {stats[0].normalizer(), stats[1].normalizer()});
+      stage_rows(shared_.output, first_row, out_, {factors.x, factors.y});
       store_box(shared_.output, first_row, maps_.out, corner.head, corner.token, corner.batch);
       return true;
     }
@@ -133,11 +133,17 @@ class WideGroup {
   }
 
   template <int kPending>
-  CUTE_DEVICE void finish_scores(Products& scores) {
+  CUTE_DEVICE void finish_scores(const Atom& atom, Products& scores) {
     wait_for_product<kPending>(scores);
     rings_.keys.release();
     if (--remaining_tiles_ == 0) rings_.queries.release();
-    scores_.apply(args_.rule, scores, first_key_);
+    apply_rule(args_, atom, 16 * warp_, scores_, scores, first_key_);
+  }
+
+  // P = softmax(S)
+  CUTE_DEVICE void weigh(Products& scores) {
+    softmax_.weigh(scores, scale(), weights_, out_);
+    apply_dropout<RowsAsM>(args_, rings_.atoms.slot(), 16 * warp_, weights_, first_key_);
     first_key_ += Config::kKeys;
   }
 

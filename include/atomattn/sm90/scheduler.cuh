@@ -74,6 +74,7 @@ class Scheduler {
   }
 
   CUTE_DEVICE void derive_atoms() {
+    if (walk_.is_listed) wait_for_tensors();
     for (unsigned index = blockIdx.x; index < walk_.num_atoms;) {
       Atom atom = plan::dense_atom(walk_, index);
       if (!walk_.draws) atom.next = index += gridDim.x;

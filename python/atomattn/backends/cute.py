@@ -1,5 +1,6 @@
 """Launches the CuTe kernels. A `prepare` function returns the launch for any tensors laid out like its own."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -10,6 +11,7 @@ from atomattn.backends import Attend, Differentiate, Offsets, RunPlan, Scoring
 from atomattn.params import Band, PlanSpec, backward_params, dense_params, forward_params, head_tensor, packed_batch
 from atomattn.params.hardware import hardware
 from atomattn.params.plan import packed_spec
+from atomattn.params.variants import mask_params, packed_mask_bytes, variant_params
 from atomattn.params.walk import STAND_IN_ADDRESS
 
 
@@ -28,9 +30,11 @@ def prepare_attention(
     mask: Tensor | None,
     has_dropout: bool,
 ) -> Attend:
+    band = _aligned_for(band, has_dropout)
     if sequences is None:
-        params, size = dense_params(q, k, v, out, band)
-        launch = _prepare_forward(lambda q, k, v, out: dense_params(q, k, v, out, band)[0], q, k, v, out, params)
+        build = functools.partial(dense_params, band=band, mask=_without_data(mask))
+        params, size = build(q, k, v, out)
+        launch = _prepare_forward(lambda *tensors: build(*tensors)[0], q, k, v, out, params)
     else:
         spec = packed_spec(band, sequences, len(q), len(k), (q.shape[1], k.shape[1]), (q.shape[2], v.shape[2]))
         planning.check_limits(spec)
@@ -64,18 +68,13 @@ def _prepare_forward(
     ) -> None:
         if is_empty:
             return
-        addresses = q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), 0 if lse is None else lse.data_ptr()
+        addresses = [q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), 0 if lse is None else lse.data_ptr()]
         if in_place and not (addresses[0] | addresses[1] | addresses[2] | addresses[3]) % 16:
             stream = torch._C._cuda_getCurrentRawStream(device)
-            _C.forward(
-                params,
-                addresses,
-                0 if workspace is None else workspace.data_ptr(),
-                _scale_of(scoring),
-                arch,
-                device,
-                stream,
-            )
+            packed, variants = _packed_mask_of(scoring), _variants_of(scoring)
+            addresses += _mask_addresses(scoring, packed)
+            scratch = 0 if workspace is None else workspace.data_ptr()
+            _C.forward(params, addresses, scratch, scoring.scale, variants, arch, device, stream)
             return
         with torch.no_grad():
             q, k, v = map(layouts.aligned, (q, k, v))
@@ -92,8 +91,17 @@ def prepare_backward(
     """The tensors are grad_out, q, k, v and out, and none is empty."""
     grad_out, q, k, v, out = tensors
     params, size, *plans = backward_params(
-        grad_out, q, k, v, out, band, sequences=sequences, deterministic=deterministic
+        grad_out,
+        q,
+        k,
+        v,
+        out,
+        _aligned_for(band, has_dropout),
+        mask=mask,
+        sequences=sequences,
+        deterministic=deterministic,
     )
+    mask = _without_data(mask)
     in_place, device = all(map(layouts.has_aligned_rows, tensors)), q.get_device()
     arch = hardware(q.device).arch
     splits = max(1, params.over_queries.num_splits), params.over_keys.num_splits, params.over_keys.num_splits
@@ -126,32 +134,56 @@ def prepare_backward(
             lse.data_ptr(),
             0 if grad_lse is None else grad_lse.data_ptr(),
         ]
-        _C.backward(params, addresses, workspace.data_ptr(), _scale_of(scoring), arch, device, stream)
+        packed, variants = _packed_mask_of(scoring), _variants_of(scoring)
+        addresses += _mask_addresses(scoring, packed)
+        _C.backward(params, addresses, workspace.data_ptr(), scoring.scale, variants, arch, device, stream)
         dq, dk, dv = (
             x if parts == 1 else _sum_parts(model, x) for model, x, parts in zip(inputs, gradients, splits, strict=True)
         )
-        return dq, dk, dv, None
+        if not scoring.needs_deltas:
+            return dq, dk, dv, None
+        deltas = workspace[params.dsoftmax_sum - STAND_IN_ADDRESS :][: lse.nbytes]
+        return dq, dk, dv, deltas.view(lse.dtype).view(lse.shape)
 
     return differentiate
 
 
 def empty_packed_mask(mask: Tensor) -> Tensor:
     """Room for `pack_mask`'s result. The mask's sizes may be symbolic."""
-    return mask.new_empty(0, dtype=torch.uint8)
+    return mask.new_empty(packed_mask_bytes(mask), dtype=torch.uint8)
 
 
 def pack_mask(mask: Tensor) -> Tensor:
     """For a mask as `Scoring` holds it, which is not empty."""
-    raise NotImplementedError("the cute backend takes no mask: use backend='torch'")
+    packed, device = empty_packed_mask(mask), mask.get_device()
+    addresses = mask.data_ptr(), packed.data_ptr()
+    _C.pack_mask(mask_params(mask), addresses, device, torch._C._cuda_getCurrentRawStream(device))
+    return packed
 
 
-def _scale_of(scoring: Scoring) -> float:
-    if (
-        any(x is not None for x in (scoring.alibi_slopes, scoring.sinks, scoring.dropout_seed, scoring.mask))
-        or scoring.softcap
-    ):
-        raise NotImplementedError("the cute backend takes no mask or score variant: use backend='torch'")
-    return scoring.scale
+def _packed_mask_of(scoring: Scoring) -> Tensor | None:
+    if scoring.packed_mask is None and scoring.mask is not None and scoring.mask.numel():
+        return pack_mask(scoring.mask)
+    return scoring.packed_mask
+
+
+def _mask_addresses(scoring: Scoring, packed: Tensor | None) -> tuple[int, int]:
+    return (0, 0) if scoring.mask is None or packed is None else (scoring.mask.data_ptr(), packed.data_ptr())
+
+
+def _variants_of(scoring: Scoring) -> _C.Variants | None:
+    is_plain = scoring.alibi_slopes is scoring.sinks is scoring.dropout_seed is None and not scoring.softcap
+    return None if is_plain else variant_params(*scoring[1:6])
+
+
+def _aligned_for(band: Band, has_dropout: bool) -> Band:
+    """One draw serves a thread's keys in a block of 16."""
+    return band._replace(key_alignment=16) if has_dropout else band
+
+
+def _without_data(mask: Tensor | None) -> Tensor | None:
+    """A prepared launch outlives the mask, and must not keep its memory."""
+    return None if mask is None else torch.empty_strided(mask.shape, mask.stride(), dtype=mask.dtype, device="meta")
 
 
 def _without_spans(offsets: tuple[Tensor, Tensor, Tensor | None]) -> tuple[Tensor, Tensor]:

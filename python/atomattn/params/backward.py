@@ -9,6 +9,7 @@ from atomattn.params import walk
 from atomattn.params.forward import describe_maths
 from atomattn.params.hardware import Hardware, hardware
 from atomattn.params.plan import packed_spec, plan_params
+from atomattn.params.variants import mask_params, reserve_lists
 
 # Fusing saves two of seven products, but its sum for grad_q costs memory traffic and slows the other five. By padded
 # head size, it pays from this many keys a query on.
@@ -33,6 +34,7 @@ def backward_params(
     out: Tensor,
     band: walk.Band,
     *,
+    mask: Tensor | None = None,
     sequences: int | None = None,
     deterministic: bool = False,
     scale: float | None = None,
@@ -44,6 +46,8 @@ def backward_params(
     params.b, params.seqlen_q, params.h, _ = _rows_first(q).shape
     _, params.seqlen_k, params.h_k, _ = _rows_first(k).shape
     describe_maths(params, q, v, tile, scale)
+    if mask is not None:
+        params.mask = mask_params(mask)
 
     rows = params.b * params.h * params.seqlen_q
     params.workspace = params.counters = scratch.take(256)
@@ -56,6 +60,8 @@ def backward_params(
         over.b, over.h_k, over.h_h_k_ratio = params.b, heads, 1
         over.total_q, over.page_size, over.tile_rows, over.tile_keys = own_rows, streamed_rows, tile.rows, tile.keys
         walk.derive_atoms(over, band)
+        if mask is not None:
+            reserve_lists(over, params.mask, scratch)
         splits = _choose_splits(over, machine, sequences)
         if sequences is None:
             head_bytes = 2 * streamed_rows * (params.d + params.dv) * (1 + fused) * params.h // heads
@@ -96,11 +102,12 @@ def _fusing_pays(params: _C.BackwardParams, machine: Hardware, band: walk.Band, 
     first = 0 if band.left < 0 else max(0, middle_position - band.left)
     end = keys if right < 0 else min(keys, middle_position + right)
     most = band.chunk / (2 if band.causal else 1) if band.chunk else keys
-    return bool(min(end - first, most) >= _FUSED_MIN_KEYS[params.d_rounded])
+    share = 0.5 if params.mask.rows > 1 and params.mask.columns > 1 else 1  # a guess at what a mask leaves
+    return bool(share * min(end - first, most) >= _FUSED_MIN_KEYS[params.d_rounded])
 
 
 def _choose_splits(over: _C.Walk, machine: Hardware, sequences: int | None) -> int:
     """Enough parts to fill the SMs, of at least two tiles each. Uneven atoms balance only from two waves on."""
     lengths = walk.sample_key_tiles(over)
-    waves = 1 if min(lengths) == max(lengths) and sequences is None else 2
+    waves = 1 if min(lengths) == max(lengths) and sequences is None and not over.listed_tiles else 2
     return int(max(1, min(waves * machine.num_sm // over.num_atoms, max(lengths) // (sequences or 1) // 2)))

@@ -9,6 +9,7 @@ from atomattn import _C
 from atomattn.params import walk
 from atomattn.params.hardware import Hardware, hardware
 from atomattn.params.plan import choose_tile
+from atomattn.params.variants import mask_params, reserve_lists
 
 _MAX_SPLITS = 128
 
@@ -43,6 +44,7 @@ def dense_params(
     out: Tensor,
     band: walk.Band,
     *,
+    mask: Tensor | None = None,
     lse: Tensor | None = None,
     scale: float | None = None,
 ) -> tuple[_C.ForwardParams, int]:
@@ -58,13 +60,17 @@ def dense_params(
     if not params.num_atoms:
         return params, 0
 
+    params.workspace = walk.STAND_IN_ADDRESS
+    if mask is not None and mask.numel():
+        params.mask = mask_params(mask)
+        reserve_lists(params, params.mask, scratch)
     splits = _choose_splits(params, machine, is_narrow)
     draws = walk.spread(params, machine, splits, head_bytes=2 * params.page_size * (params.d + params.dv))
     params.partial_stride = min(max(rows, _C.MAX_MATH_WARPS), params.tile_rows)
     partial_rows = params.num_atoms * params.partial_stride if splits > 1 else 0
     params.num_counters = partial_rows + draws
     if params.num_counters:
-        params.workspace = params.arrivals = scratch.take(4 * params.num_counters)
+        params.arrivals = scratch.take(4 * params.num_counters)
         params.draws = params.arrivals + 4 * partial_rows if draws else 0
         params.partial_stats = scratch.take(8 * partial_rows)
         params.oaccum_ptr = scratch.take(4 * partial_rows * params.dv_rounded)

@@ -76,7 +76,7 @@ def spread(walk: _C.Walk, machine: Hardware, splits: int, head_bytes: int) -> bo
     lengths = sample_key_tiles(walk)
     walk.num_splits, walk.num_atoms = splits, walk.num_atoms * splits
     walk.num_sm = min(machine.num_sm, walk.num_atoms)
-    is_even = min(lengths) == max(lengths)
+    is_even = min(lengths) == max(lengths) and not walk.listed_tiles
     # Over many waves even equal atoms gain, since SMs differ in their share of the bandwidth.
     if is_even or walk.num_atoms <= machine.num_sm:
         return bool(walk.num_atoms > 8 * machine.num_sm)

@@ -1,0 +1,140 @@
+// The score variants, each written once for every kernel.
+#pragma once
+
+#include <cmath>
+#include <numbers>
+
+#include "atomattn/core/dropout.cuh"
+#include "atomattn/mask/list_tiles.cuh"
+
+namespace atomattn {
+
+// Sets to -inf the columns whose bits are clear. The row starts at `first_bit`, a multiple of kAlignment, and
+// `word_at(i)` gives the bits from 32 i on.
+template <class View, int kAlignment, class Row, class WordAt>
+CUTE_DEVICE void hide_by_bits(Row&& row, int first_bit, WordAt word_at) {
+  constexpr int kBits = decltype(size(row))::value / View::kRun * 8;
+  constexpr int kWords = divide_up(kBits + 32 - kAlignment, 32);
+  uint32_t words[kWords + 1] = {};
+  CUTE_UNROLL
+  for (int i = 0; i < kWords; ++i) words[i] = word_at((first_bit >> 5) + i);
+  CUTE_UNROLL
+  for (int i = 0; i < kWords; ++i)
+    words[i] = __funnelshift_r(words[i], words[i + 1], kAlignment < 32 ? first_bit : 0) >> View::first_column();
+  CUTE_UNROLL
+  for (int column = 0; column < size(row); ++column) {
+    const int bit = View::offset_of_column(column);
+    if (!(words[bit / 32] & 1u << bit % 32)) row(column) = -INFINITY;
+  }
+}
+
+// Who a row is. In the walk over keys it is a key, and its position counts among the queries.
+struct RowIdentity {
+  int batch, head, token, position;
+};
+
+// How products become base-2 scores. Softmax folds a positive scale into its exponent for free, so scores stay in units
+// of `softmax_scale` until then, and a plain rule leaves nothing to do.
+struct ScoreRule {
+  int is_plain, is_capped;
+  float early_scale;  // to the argument of tanh; without a cap it is 1, unless softmax cannot take the scale
+  float softmax_scale;
+  float per_nat;  // the units in a natural logarithm
+  HeadScale k_scale;
+  const float* slopes;
+  MaskSide mask;
+  KeyLists lists;
+  Dropout dropout;
+
+  template <class Params>
+  ScoreRule(const Params& params, bool is_mirrored)
+      : is_capped(params.variants.softcap > 0),
+        k_scale(params.variants.k_scale),
+        slopes(params.variants.alibi_slopes_ptr),
+        mask(params.mask, is_mirrored),
+        dropout(params.variants) {
+    const float softcap = params.variants.softcap, scale = params.scale_softmax_log2;
+    const bool adds = slopes || mask.type != MaskType::boolean;
+    const bool folds = adds ? scale > 0x1p-40f && scale < 0x1p40f : scale > 0;
+    early_scale = is_capped ? params.scale_softmax / softcap : folds ? 1.f : scale;
+    softmax_scale = is_capped ? softcap * std::numbers::log2e_v<float> : folds ? scale : 1.f;
+    per_nat = std::numbers::log2e_v<float> / softmax_scale;
+    is_plain = folds && !is_capped && !k_scale.ptr && !slopes && !mask.packed && !dropout.is_on;
+  }
+
+  template <class Fragment>
+  CUTE_DEVICE void scale_and_cap(Fragment& products, const Atom& atom) const {
+    if (early_scale != 1 || k_scale.ptr) {
+      const float scale = early_scale * k_scale.of(atom.kv_head);
+      CUTE_UNROLL
+      for (int i = 0; i < size(products); ++i) products(i) *= scale;
+    }
+    if (is_capped) {
+      CUTE_UNROLL
+      for (int i = 0; i < size(products); ++i) asm("tanh.approx.f32 %0, %0;" : "+f"(products(i)));
+    }
+  }
+
+  // For a tile with these MaskFlags.
+  template <class View, class Fragment, class Identify>
+  CUTE_DEVICE void add_and_hide(Fragment& products, int first_key, uint32_t flags, Identify identify) const {
+    const auto for_each_row = [&](auto change) ATOMATTN_INLINE {
+      change(View::view(products)(0, _), identify(0));
+      change(View::view(products)(1, _), identify(1));
+    };
+    if (slopes) for_each_row([&](auto row, RowIdentity who) ATOMATTN_INLINE { add_alibi<View>(row, who, first_key); });
+    if (flags & kBiased) add_bias<View>(View::view(products), {identify(0), identify(1)}, first_key);
+    if (flags & kHidden)
+      for_each_row([&](auto row, RowIdentity who) ATOMATTN_INLINE { hide_masked<View>(row, who, first_key); });
+  }
+
+ private:
+  template <class View, class Row>
+  CUTE_DEVICE void add_alibi(Row&& row, const RowIdentity& who, int first_key) const {
+    const float slope = slopes[who.head] * per_nat, ahead = first_key + View::first_column() - int64_t(who.position);
+    CUTE_UNROLL
+    for (int column = 0; column < size(row); ++column)
+      row(column) = fmaf(fabsf(ahead + View::offset_of_column(column)), -slope, row(column));
+  }
+
+  // Biases such as finfo.min swamp their scores, and all give the one lowest score. It is small enough for the LSE to
+  // still count them, which backward needs in a row that has no other.
+  template <class View, class Rows>
+  CUTE_DEVICE void add_bias(Rows&& rows, const RowIdentity (&who)[2], int first_key) const {
+    const int size_of = mask.type == MaskType::float32 ? 4 : 2, own_key = first_key + View::first_column();
+    const auto biases_of = [&](const RowIdentity& row) {
+      return static_cast<const char*>(mask.ptr) + mask.row_offset(row.batch, row.head, row.token) * size_of;
+    };
+    const char* biases[2] = {biases_of(who[0]), biases_of(who[1])};
+    const int64_t stride = mask.column_stride * size_of;
+    const float lowest = -0x1.1p16f * per_nat;
+    CUTE_UNROLL
+    for (int i = 0; i < size(rows); ++i) {
+      const unsigned key = min(own_key + View::offset_of_column(i / 2), mask.columns - 1);
+      const float score = fmaf(load_bias(biases[i % 2] + key * stride), per_nat, rows(i));
+      asm("max.NaN.f32 %0, %1, %2;" : "=f"(rows(i)) : "f"(score), "f"(lowest));
+    }
+  }
+
+  // Branches on the type would make each load wait for the one before it.
+  CUTE_DEVICE float load_bias(const void* address) const {
+    float bias;
+    asm("{ .reg .pred wide, half; .reg .b32 bits; .reg .b16 low;"
+        "  setp.ne.b32 wide, %2, 0; setp.ne.b32 half, %3, 0;"
+        "  mov.b32 bits, 0; @wide ld.global.L2::128B.b32 bits, [%1]; @!wide ld.global.L2::128B.u16 bits, [%1];"
+        "  cvt.u16.u32 low, bits; prmt.b32 %0, bits, 0, %4; @half cvt.f32.f16 %0, low; }"
+        : "=&f"(bias)
+        : "l"(address), "r"(int(mask.type == MaskType::float32)), "r"(int(mask.type == MaskType::float16)),
+          "r"(mask.type == MaskType::float32 ? 0x3210 : 0x1044));
+    return bias;
+  }
+
+  template <class View, class Row>
+  CUTE_DEVICE void hide_masked(Row&& row, const RowIdentity& who, int first_key) const {
+    constexpr int kAlignment = decltype(size(row))::value / View::kRun % 4 ? 16 : 32;
+    const int64_t plane = mask.plane(who.batch, who.head);
+    hide_by_bits<View, kAlignment>(row, first_key, [&](int block) { return mask.word(plane, who.token, block); });
+  }
+};
+
+}  // namespace atomattn
