@@ -10,9 +10,15 @@ namespace atomattn {
 namespace {
 
 void bind_variants(py::module_& module) {
+  py::enum_<CacheType>(module, "CacheType")
+      .value("like_q", CacheType::like_q)
+      .value("float8_e4m3fn", CacheType::e4m3)
+      .value("float8_e5m2", CacheType::e5m2);
+
   auto variants = bind_struct<Variants>(module, "Variants");
 #define FIELD(name) ATOMATTN_FIELD(variants, name)
   FIELD(softcap), FIELD(alibi_slopes_ptr), FIELD(sinks_ptr), FIELD(p_dropout), FIELD(dropout_seed_ptr);
+  FIELD(k_scale), FIELD(v_scale);
 #undef FIELD
 
   py::enum_<MaskType>(module, "MaskType")
@@ -55,7 +61,8 @@ void bind_kernel_params(py::module_& module) {
   FIELD(o_ptr), FIELD(o_batch_stride), FIELD(o_row_stride), FIELD(o_head_stride);
   FIELD(softmax_lse_ptr), FIELD(h), FIELD(num_pages), FIELD(d), FIELD(d_rounded), FIELD(dv), FIELD(dv_rounded);
   FIELD(scale_softmax), FIELD(scale_softmax_log2), FIELD(is_bf16), FIELD(workspace), FIELD(block_table);
-  FIELD(oaccum_ptr), FIELD(partial_stats), FIELD(arrivals), FIELD(num_counters), FIELD(variants), FIELD(mask);
+  FIELD(oaccum_ptr), FIELD(partial_stats), FIELD(arrivals), FIELD(num_counters), FIELD(kv_type), FIELD(variants),
+      FIELD(mask);
 #undef FIELD
 
   auto tensor = bind_struct<HeadTensor>(module, "HeadTensor");

@@ -127,13 +127,15 @@ def test_the_least_finite_value_as_a_bias(case, dtype, name):
 @cases("dense", "long", "decode")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=["brain", "single", "double"])
 def test_a_finite_bias_hides_no_row(case, dtype):
-    """It drowns the scores, so all keys weigh the same."""
+    """It drowns the scores, so all keys weigh the same, in backward too."""
     problem = case.problem()
     mask = torch.full(score_shape(problem)[2:], torch.finfo(dtype).min, dtype=dtype, device=case.device)
-    out, lse = problem.attend(*problem.inputs, mask=mask)
-    plain, exact = (x.reference(*x.inputs, scale=0.0)[0] for x in (problem, problem.to(torch.float64)))
-    assert_accurate(out, plain, exact)
-    assert lse.isfinite().all() and (lse < -1e38).all()
+    found = problem.run(mask=mask)
+    plain, exact = (x.differentiate(x.reference, scale=0.0) for x in (problem, problem.to(torch.float64)))
+    assert_accurate(found.out, plain.out, exact.out)
+    # The LSE holds the number of keys to within its own rounding.
+    assert (found.dv - exact.dv).norm() < 2**-6 * exact.dv.norm()
+    assert found.lse.isfinite().all() and (found.lse < torch.finfo(torch.float16).min).all()
 
 
 @cases("dense", "long", "few")

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "atomattn/atom.h"
+#include "atomattn/cache_scale.h"
 
 namespace atomattn {
 
@@ -49,21 +50,13 @@ struct Walk : BandParams {
   int32_t listed_batches, listed_heads;
 };
 
-// A factor for each KV head, or 1 if it is null.
-struct HeadScale {
-  const float* ptr;
-  int32_t stride;
-
-  ATOMATTN_HD float of(int kv_head) const { return ptr ? ptr[kv_head * stride] : 1.f; }
-};
-
 // What changes the scores or the weights, beside the scale and a mask. Zeros turn each off.
 struct Variants {
   float softcap;
   const float *alibi_slopes_ptr, *sinks_ptr;  // contiguous [h]
   double p_dropout;
   const void* dropout_seed_ptr;  // 64 bits; with dropout, key_alignment must be a multiple of 16
-  HeadScale k_scale, v_scale;    // of an FP8 cache, in forward only
+  CacheScale k_scale, v_scale;   // forward only
 };
 
 enum class MaskType { boolean, float16, bfloat16, float32 };
@@ -76,6 +69,8 @@ struct Mask {
   int32_t batches, heads, rows, columns;
   int64_t batch_stride, head_stride, row_stride, column_stride;
 };
+
+enum class CacheType { like_q, e4m3, e5m2 };
 
 struct ForwardParams : Walk {
   const void *q_ptr, *k_ptr, *v_ptr;
@@ -92,6 +87,7 @@ struct ForwardParams : Walk {
   int32_t d, d_rounded, dv, dv_rounded;
   float scale_softmax, scale_softmax_log2;
   bool is_bf16;
+  CacheType kv_type;  // FP8 needs a paged cache, whose head sizes and strides are multiples of 16
   Variants variants;
   Mask mask;
 

@@ -105,8 +105,6 @@ def _check(options: _Options, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: 
     model = (
         q.new_empty(0, 0, spec.head_dim, dtype=k_cache.dtype) if getattr(k_cache, "dtype", None) in fp8.DTYPES else q
     )
-    if model is not q and backend == "cute":
-        raise NotImplementedError("the cute backend takes no FP8 cache: use backend='torch'")
     checks.caches(model, ("k_cache", k_cache), ("v_cache", v_cache), spec.page_size, spec.heads_kv, spec.head_dim_v)
     if out is not None:
         checks.writable("out", checks.like("out", out, q, tokens=tokens, heads=spec.heads_q, head_size=spec.head_dim_v))

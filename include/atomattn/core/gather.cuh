@@ -25,6 +25,18 @@ struct alignas(1024) SharedTile {
   }
 };
 
+// How much of a tile's width the data fills. A raw tile takes every other panel: see core/fp8.cuh.
+struct Columns {
+  int count, is_raw;
+
+  CUTE_DEVICE Columns(int count, int is_raw = 0) : count(count), is_raw(is_raw) {}
+
+  CUTE_DEVICE bool takes(int panel) const { return panel % 2 == 0 || !is_raw; }
+  CUTE_DEVICE int first_of(int panel) const {
+    return panel < 2 ? panel * kPanelColumns : panel * kPanelColumns >> is_raw;
+  }
+};
+
 // Copies 16 bytes, or writes zeros without reading.
 CUTE_DEVICE void copy_async(uint32_t shared_address, const void* source, bool zeros) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(
@@ -33,9 +45,9 @@ CUTE_DEVICE void copy_async(uint32_t shared_address, const void* source, bool ze
 }
 
 // Copies kCount rows from `first` on, which is a multiple of 8. Lane i brings the address of row first + i, or null for
-// a row of zeros. Columns from `num_columns` on become zeros too.
+// a row of zeros. Columns past the data become zeros too.
 template <int kCount, class Tile>
-CUTE_DEVICE void gather_rows(Tile& tile, int first, const typename Tile::Element* address, int num_columns) {
+CUTE_DEVICE void gather_rows(Tile& tile, int first, const typename Tile::Element* address, Columns columns) {
   using Element = typename Tile::Element;
   // Eight lanes copy a row, so the warp copies four at a time.
   const int own_row = lane_id() / 8, column = lane_id() % 8 * 8;
@@ -46,24 +58,25 @@ CUTE_DEVICE void gather_rows(Tile& tile, int first, const typename Tile::Element
     const auto source = __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(address), row + own_row);
     CUTE_UNROLL
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      const int offset = panel * kPanelColumns + column;
+      if (!columns.takes(panel)) continue;
+      const int offset = columns.first_of(panel) + column;
       copy_async((target ^ row % 8 * 16) + panel * sizeof(tile.panels[0]) + row * sizeof(tile.panels[0][0]),
-                 reinterpret_cast<const Element*>(source) + offset, (missing >> row & 1) | (offset >= num_columns));
+                 reinterpret_cast<const Element*>(source) + offset, (missing >> row & 1) | (offset >= columns.count));
     }
   }
 }
 
 // Copies the rows [begin, end), both multiples of 8. `address_of(row)` is as above.
 template <class Tile, class AddressOf>
-CUTE_DEVICE void gather_rows(Tile& tile, Interval rows, int num_columns, AddressOf address_of) {
+CUTE_DEVICE void gather_rows(Tile& tile, Interval rows, Columns columns, AddressOf address_of) {
   int first = rows.begin;
   CUTE_NO_UNROLL
-  for (; first + 32 <= rows.end; first += 32) gather_rows<32>(tile, first, address_of(first + lane_id()), num_columns);
+  for (; first + 32 <= rows.end; first += 32) gather_rows<32>(tile, first, address_of(first + lane_id()), columns);
   if (first >= rows.end) return;
   auto address = reinterpret_cast<uintptr_t>(address_of(first + lane_id()));
   CUTE_NO_UNROLL
   for (; first < rows.end; first += 8, address = __shfl_down_sync(kAllLanes, address, 8)) {
-    gather_rows<8>(tile, first, reinterpret_cast<const typename Tile::Element*>(address), num_columns);
+    gather_rows<8>(tile, first, reinterpret_cast<const typename Tile::Element*>(address), columns);
   }
 }
 

@@ -49,13 +49,21 @@ template <class Element>
 struct Cache {
   const Element* data;
   int64_t page_stride, row_stride, head_stride;
-  int num_columns;
+  Columns columns;
 
-  static CUTE_DEVICE Cache keys(const ForwardParams& p) {
-    return {static_cast<const Element*>(p.k_ptr), p.k_batch_stride, p.k_row_stride, p.k_head_stride, p.d};
+  static CUTE_DEVICE Cache keys(const ForwardArgs& p) {
+    return {static_cast<const Element*>(p.k_ptr),
+            p.k_batch_stride,
+            p.k_row_stride,
+            p.k_head_stride,
+            {p.d >> p.is_raw, p.is_raw}};
   }
-  static CUTE_DEVICE Cache values(const ForwardParams& p) {
-    return {static_cast<const Element*>(p.v_ptr), p.v_batch_stride, p.v_row_stride, p.v_head_stride, p.dv};
+  static CUTE_DEVICE Cache values(const ForwardArgs& p) {
+    return {static_cast<const Element*>(p.v_ptr),
+            p.v_batch_stride,
+            p.v_row_stride,
+            p.v_head_stride,
+            {p.dv >> p.is_raw, p.is_raw}};
   }
 
   // Null for a key that must read as zeros: one before the atom, after the request, or on a page outside the cache.

@@ -1,5 +1,7 @@
 // The maths of a narrow atom, with mma.sync. Keys are the product's M and 8 query rows its N, so little is padding.
 // Each warp takes its own 16-key slices with its own softmax, and the warps meet once, at the atom's end.
+//
+// An FP8 cache widens in registers. That brings a head's columns in another order, which Q and the result follow.
 #pragma once
 
 #include "atomattn/core/gather.cuh"
@@ -46,12 +48,13 @@ struct NarrowExchange {
   }
 };
 
-template <class Element, int kD, int kDv>
+template <class Element, int kD, int kDv, bool kIsRaw>
 class NarrowWarp {
   using Mma = decltype(make_tiled_mma(WarpMmaOperation<Element>{}));
 
   template <class T, int... kSizes>
   using Registers = decltype(cute::make_tensor<T>(Shape<Int<kSizes>...>{}));
+  using Operand = Registers<Element, 4 * 2, 1, 1>;
 
   Registers<Element, 4, 1, kD / 16> queries_;
   Registers<float, 4, kDv / 16, 1> out_;  // transposed, like the scores
@@ -69,23 +72,44 @@ class NarrowWarp {
       : scores_(scores_of<RowsAsN>(args, atom, first_row)), first_row_(first_row) {
     const auto copier = make_tiled_copy_B(cute::Copy_Atom<cute::SM75_U32x2_LDSM_N, Element>{}, Mma{});
     const auto own = copier.get_slice(lane_id());
-    copy(copier, own.partition_S(queries.template rows<8>(first_row)), own.retile_D(queries_));
+    const auto rows = queries.template rows<8>(first_row);
+    if constexpr (kIsRaw) {
+      const int lane = lane_id();
+      CUTE_UNROLL
+      for (int k = 0; k < kD / 16; ++k)
+        reinterpret_cast<uint2&>(queries_(0, 0, k)) =
+            reinterpret_cast<const uint2&>(rows(lane / 4, 16 * k + lane % 4 * 4));
+    } else {
+      copy(copier, own.partition_S(rows), own.retile_D(queries_));
+    }
     clear(out_);
   }
 
   // S^T = K Q^T, for the slice at `row` of the tile.
   template <class Tile>
-  CUTE_DEVICE Products multiply(const Tile& keys, int row) const {
+  CUTE_DEVICE Products multiply(const ForwardArgs& args, const Tile& keys, int row) const {
     const auto copier = make_tiled_copy_A(cute::Copy_Atom<cute::SM75_U32x4_LDSM_N, Element>{}, Mma{});
     const auto own = copier.get_slice(lane_id());
     const auto source = own.partition_S(keys.template rows<kSliceKeys>(row));
     Products products[2];  // two chains, since each mma waits for the one before it
     clear(products[0]), clear(products[1]);
-    CUTE_UNROLL
-    for (int k = 0; k < kD / 16; ++k) {
-      Registers<Element, 4 * 2, 1, 1> operand;
-      copy(copier, source(_, _, k), own.retile_D(operand)(_, _, 0));
+    const auto load = [&](int block) {
+      Operand operand;
+      copy(copier, source(_, _, block), own.retile_D(operand)(_, _, 0));
+      return operand;
+    };
+    const auto add = [&](const Operand& operand, int k) {
       gemm(Mma{}, operand(_, _, 0), queries_(_, _, k), products[k % 2]);
+    };
+    if constexpr (kIsRaw) {
+      CUTE_UNROLL
+      for (int n = 0; n < kD / 32; ++n) {
+        const Operand raw = load(Widening::raw_block(n));
+        add(widen_keys(args.widening, raw, 0), 2 * n), add(widen_keys(args.widening, raw, 1), 2 * n + 1);
+      }
+    } else {
+      CUTE_UNROLL
+      for (int k = 0; k < kD / 16; ++k) add(load(k), k);
     }
     CUTE_UNROLL
     for (int i = 0; i < size(products[0]); ++i) products[0](i) += products[1](i);
@@ -111,28 +135,69 @@ class NarrowWarp {
 
   // O^T += V^T P.
   template <class Tile>
-  CUTE_DEVICE void accumulate(const Weights& weights, const Tile& values, int row) {
+  CUTE_DEVICE void accumulate(const ForwardArgs& args, const Weights& weights, const Tile& values, int row) {
     const auto copier = make_tiled_copy_A(cute::Copy_Atom<cute::SM75_U16x8_LDSM_T, Element>{}, Mma{});
     const auto own = copier.get_slice(lane_id());
     const auto slice = values.template rows<kSliceKeys>(row);
     const auto source = own.partition_S(
         composition(slice, Layout<Shape<Int<kDv>, Int<kSliceKeys>>, Stride<Int<kSliceKeys>, Int<1>>>{}));
-    Registers<Element, 4 * 2, kDv / 16, 1> operand;
-    copy(copier, source, own.retile_D(operand));
-    gemm(Mma{}, operand(_, _, 0), weights, out_);
+    const auto load = [&](int block) {
+      Operand operand;
+      copy(copier, source(_, block, 0), own.retile_D(operand)(_, 0, 0));
+      return operand;
+    };
+    const auto add = [&](const Operand& operand, int m) {
+      gemm(Mma{}, operand(_, 0, 0), weights(_, 0), out_(_, m, 0));
+    };
+    if constexpr (kIsRaw) {
+      CUTE_UNROLL
+      for (int n = 0; n < kDv / 32; ++n) {
+        const Operand raw = load(Widening::raw_block(n));
+        add(widen_values(args.widening, raw, 0), 2 * n), add(widen_values(args.widening, raw, 1), 2 * n + 1);
+      }
+    } else {
+      CUTE_UNROLL
+      for (int m = 0; m < kDv / 16; ++m) add(load(m), m);
+    }
   }
 
   template <int kWarps>
   CUTE_DEVICE void publish(const NarrowExchange<kDv, kWarps>& exchange, int warp) {
     const auto out = RowsAsN::view(out_);
+    const int own = RowsAsN::first_column();
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
       const RowStats stats = softmax_.total(r);
       if (RowsAsN::first_column() == 0) exchange.stats[warp][RowsAsN::row(r)] = stats;
       CUTE_UNROLL
       for (int i = 0; i < size<1>(out); ++i)
-        exchange.value(warp, RowsAsN::row(r), 8 * i + RowsAsN::first_column()) = out(r, i);
+        exchange.value(warp, RowsAsN::row(r), kIsRaw ? i / 2 * 16 + 2 * own + i % 2 : 8 * i + own) = out(r, i);
     }
+  }
+
+ private:
+  // These two give one half of a raw operand's 32 columns. A word holds four columns of a key, or two of two values.
+
+  static CUTE_DEVICE Operand widen_keys(const Widening& widening, const Operand& raw, int half) {
+    Operand wide;
+    CUTE_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const uint32_t word = cute::recast<const uint32_t>(raw)(2 * half + i);
+      cute::recast<uint32_t>(wide)(i) = widening.pair<Element, 0, 1>(word);
+      cute::recast<uint32_t>(wide)(i + 2) = widening.pair<Element, 2, 3>(word);
+    }
+    return wide;
+  }
+
+  static CUTE_DEVICE Operand widen_values(const Widening& widening, const Operand& raw, int half) {
+    Operand wide;
+    CUTE_UNROLL
+    for (int i = 0; i < 4; i += 2) {
+      const uint32_t word = cute::recast<const uint32_t>(raw)(half + i);
+      cute::recast<uint32_t>(wide)(i) = widening.pair<Element, 0, 2>(word);
+      cute::recast<uint32_t>(wide)(i + 1) = widening.pair<Element, 1, 3>(word);
+    }
+    return wide;
   }
 };
 

@@ -1,8 +1,7 @@
 // Where an atom's rows lie in q, the output and the LSE.
 #pragma once
 
-#include <cutlass/fast_math.h>
-
+#include "atomattn/core/fp8.cuh"
 #include "atomattn/core/scores.cuh"
 #include "atomattn/core/softmax.cuh"
 #include "atomattn/params.h"
@@ -17,8 +16,11 @@ bool has_heads(const Params& params) {
 
 // The params as a kernel takes them, with its divisions prepared.
 struct ForwardArgs : ForwardParams {
-  cutlass::FastDivmod by_group, by_page, by_alignment;
+  Divisor by_group, by_page, by_alignment;
   ScoreRule rule;
+  float out_scale;
+  int is_raw;  // 1 for an FP8 cache, whose strides here count pairs of its numbers
+  Widening widening;
   bool rows_form_boxes;  // whether any aligned 16 rows are a rectangle of tokens and heads
 
   explicit ForwardArgs(const ForwardParams& params)
@@ -27,7 +29,14 @@ struct ForwardArgs : ForwardParams {
         by_page(greater(page_size, 1)),
         by_alignment(key_alignment),
         rule(params, false),
-        rows_form_boxes((h_h_k_ratio & (h_h_k_ratio - 1)) == 0 && tile_rows % h_h_k_ratio == 0) {}
+        out_scale(rule.dropout.scale * variants.v_scale.on_host()),
+        is_raw(kv_type != CacheType::like_q),
+        widening(params),
+        rows_form_boxes((h_h_k_ratio & (h_h_k_ratio - 1)) == 0 && tile_rows % h_h_k_ratio == 0) {
+    for (int64_t* stride :
+         {&k_batch_stride, &k_row_stride, &k_head_stride, &v_batch_stride, &v_row_stride, &v_head_stride})
+      *stride >>= is_raw;
+  }
 };
 
 struct RowPlace {
@@ -122,7 +131,8 @@ struct RowResult {
 };
 
 CUTE_DEVICE RowResult finish_row(const ForwardArgs& args, RowStats stats, int head) {
-  float factor = args.rule.dropout.scale;
+  float factor = args.out_scale;
+  if (args.variants.v_scale.ptr) factor *= args.variants.v_scale.on_device(args.by_group.div(head));
   if (args.variants.sinks_ptr) {
     if (stats.sum == 0) return {0.f, args.variants.sinks_ptr[head]};
     const float sink = args.variants.sinks_ptr[head] * float(M_LOG2E), base = fmaxf(stats.base, sink);
@@ -140,8 +150,8 @@ CUTE_DEVICE int first_tile_key(const ForwardArgs& args, const Atom& atom) {
 
 // Even an atom without keys has one tile, which spares every loop a special case.
 template <int kTileKeys>
-CUTE_DEVICE int num_key_tiles(const ForwardArgs& args, const Atom& atom) {
-  return uniform(max(1, divide_up(atom.key_end - first_tile_key(args, atom), kTileKeys)));
+CUTE_DEVICE int num_key_tiles(const ForwardArgs& args, const Atom& atom, int doubling = 0) {
+  return uniform((max(1, divide_up(atom.key_end - first_tile_key(args, atom), kTileKeys)) + doubling) >> doubling);
 }
 
 }  // namespace atomattn

@@ -40,7 +40,7 @@ struct ScoreRule {
   float early_scale;  // to the argument of tanh; without a cap it is 1, unless softmax cannot take the scale
   float softmax_scale;
   float per_nat;  // the units in a natural logarithm
-  HeadScale k_scale;
+  CacheScale k_scale;
   const float* slopes;
   MaskSide mask;
   KeyLists lists;
@@ -53,10 +53,10 @@ struct ScoreRule {
         slopes(params.variants.alibi_slopes_ptr),
         mask(params.mask, is_mirrored),
         dropout(params.variants) {
-    const float softcap = params.variants.softcap, scale = params.scale_softmax_log2;
+    const float softcap = params.variants.softcap, scale = params.scale_softmax_log2 * k_scale.on_host();
     const bool adds = slopes || mask.type != MaskType::boolean;
     const bool folds = adds ? scale > 0x1p-40f && scale < 0x1p40f : scale > 0;
-    early_scale = is_capped ? params.scale_softmax / softcap : folds ? 1.f : scale;
+    early_scale = is_capped ? params.scale_softmax * k_scale.on_host() / softcap : folds ? 1.f : scale;
     softmax_scale = is_capped ? softcap * std::numbers::log2e_v<float> : folds ? scale : 1.f;
     per_nat = std::numbers::log2e_v<float> / softmax_scale;
     is_plain = folds && !is_capped && !k_scale.ptr && !slopes && !mask.packed && !dropout.is_on;
@@ -65,7 +65,7 @@ struct ScoreRule {
   template <class Fragment>
   CUTE_DEVICE void scale_and_cap(Fragment& products, const Atom& atom) const {
     if (early_scale != 1 || k_scale.ptr) {
-      const float scale = early_scale * k_scale.of(atom.kv_head);
+      const float scale = early_scale * k_scale.on_device(atom.kv_head);
       CUTE_UNROLL
       for (int i = 0; i < size(products); ++i) products(i) *= scale;
     }

@@ -1,8 +1,7 @@
 // Writes the lists of mask/lists.h before a launch, and looks keys up in them.
 #pragma once
 
-#include <cutlass/fast_math.h>
-
+#include "atomattn/core/divisor.cuh"
 #include "atomattn/core/fragment.cuh"
 #include "atomattn/launch.cuh"
 #include "atomattn/mask/lists.h"
@@ -13,7 +12,7 @@ namespace atomattn {
 struct KeyLists {
   int32_t* entries = nullptr;  // null without a mask
   int last_entry;
-  cutlass::FastDivmod by_tile;
+  Divisor by_tile;
 
   CUTE_DEVICE int entry_of(const Request& request, int listed_key) const {
     return entries[request.first_page + min(by_tile.div(listed_key), last_entry)];
@@ -90,7 +89,7 @@ static KeyLists list_tiles(Walk& walk, const MaskSide& mask, const Destination& 
   auto* entries = reinterpret_cast<int32_t*>(walk.listed_tiles + layout.num_row_tiles());
   launch<list_tiles_kernel>(on, layout.batches * layout.heads * divide_up(layout.row_tiles, kListsPerCta),
                             32 * kListsPerCta, 0, walk, mask, layout, entries);
-  return {entries, layout.length - 1, cutlass::FastDivmod(walk.tile_keys)};
+  return {entries, layout.length - 1, Divisor(walk.tile_keys)};
 }
 
 }  // namespace atomattn

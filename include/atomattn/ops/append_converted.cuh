@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kFlatGridThreads)
 
   const uint64_t slot = params.slots[token];  // A negative slot wraps to beyond the end of any cache.
   const int64_t position = rotary.positions.ptr ? rotary.positions[token] : token;
-  const float scale = side.scale.ptr ? side.scale.ptr[head * side.scale.stride] : side.scale.value;
+  const float scale = side.scale.on_host() * side.scale.on_device(head);
   visit_type(params.new_type, [&]<class Element>(Element) {
     pair.load(static_cast<const Element*>(side.new_ptr) + offset_of({token, head, 0}, side.new_strides),
               side.new_strides[2]);

@@ -4,19 +4,12 @@
 #include <array>
 #include <cstdint>
 
-#include "atomattn/portable.h"
+#include "atomattn/cache_scale.h"
 
 namespace atomattn {
 
 // Only a cache may be FP8.
 enum class ElementType { float16, bfloat16, float32, float8_e4m3fn, float8_e5m2 };
-
-// An FP8 cache's scale: `value`, or if there is a pointer one for each KV head. A stride of 0 shares one.
-struct CacheScale {
-  float value;
-  const float* ptr;
-  int stride;
-};
 
 // New keys or values [T, h_k, d], and their cache [num_pages, page_size, h_k, d].
 struct CacheWrite {

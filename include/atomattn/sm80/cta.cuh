@@ -20,10 +20,10 @@ CUTE_DEVICE void wait_for_tiles() {
 
 // Each warp copies its share of a tile's rows. `address_of(row)` is as for gather_rows.
 template <class Tile, class AddressOf>
-CUTE_DEVICE void load_tile(Tile& tile, int warp, int num_columns, AddressOf address_of) {
+CUTE_DEVICE void load_tile(Tile& tile, int warp, Columns columns, AddressOf address_of) {
   constexpr int kShare = greater(Tile::kRows / kWarps, 8);
   const int first = warp * kShare;
-  if (first < Tile::kRows) gather_rows<kShare>(tile, first, address_of(first + lane_id() % kShare), num_columns);
+  if (first < Tile::kRows) gather_rows<kShare>(tile, first, address_of(first + lane_id() % kShare), columns);
 }
 
 // It lies in shared memory, to leave the registers to the maths.

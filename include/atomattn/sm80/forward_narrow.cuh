@@ -17,17 +17,25 @@ struct NarrowTiles {
 
   SharedTile<Element, kNarrowRows, kD> queries;
   Slice slices[kWarps][kStages];
+
+  // Once the keys are done, the results take their place.
+  CUTE_DEVICE NarrowExchange<kDv, kWarps> exchange() {
+    using Exchange = NarrowExchange<kDv, kWarps>;
+    static_assert(sizeof(typename Exchange::Values) <= sizeof(slices));
+    return {reinterpret_cast<typename Exchange::Values&>(slices), reinterpret_cast<typename Exchange::Stats&>(queries)};
+  }
 };
 
-template <class Element, int kD, int kDv>
-CUTE_DEVICE void run_narrow_atom(const ForwardArgs& args, const Atom& atom, NarrowTiles<Element, kD, kDv>& tiles,
-                                 int warp, int32_t& unused) {
+template <bool kIsRaw, class Element, int kD, int kDv>
+CUTE_DEVICE void attend_slices(const ForwardArgs& args, const Atom& atom, NarrowTiles<Element, kD, kDv>& tiles,
+                               int warp, int32_t& unused) {
   constexpr int kStages = NarrowTiles<Element, kD, kDv>::kStages;
   const NarrowTeams<kWarps> teams(uniform(atom.num_rows));
   const int end_key = uniform(atom.key_end), step = teams.warps_per_group * kSliceKeys;
   const auto load = [&](auto& tile, const Cache<Element>& cache, int first_key) {
     if (first_key < end_key)
-      gather_rows<kSliceKeys>(tile, 0, cache.row_of(args, atom, first_key + lane_id() % kSliceKeys), cache.num_columns);
+      gather_rows<kSliceKeys>(tile, 0, cache.row_of(args, atom, first_key + lane_id() % kSliceKeys),
+                              {cache.columns.count, kIsRaw});
     cute::cp_async_fence();
   };
   const auto wait_for_oldest = [] {
@@ -44,7 +52,7 @@ CUTE_DEVICE void run_narrow_atom(const ForwardArgs& args, const Atom& atom, Narr
     load(tiles.slices[warp][stage].values, Cache<Element>::values(args), key + stage * step);
   }
   wait_for_tiles<2 * kStages>();
-  NarrowWarp<Element, kD, kDv> own(args, atom, tiles.queries, teams.first_row(warp));
+  NarrowWarp<Element, kD, kDv, kIsRaw> own(args, atom, tiles.queries, teams.first_row(warp));
   PagePrefetcher prefetcher;
 
   CUTE_NO_UNROLL
@@ -52,25 +60,28 @@ CUTE_DEVICE void run_narrow_atom(const ForwardArgs& args, const Atom& atom, Narr
     auto& slice = tiles.slices[warp][count % kStages];
     const int next_key = key + kStages * step;
     wait_for_oldest();
-    const auto products = own.multiply(slice.keys, 0);
+    const auto products = own.multiply(args, slice.keys, 0);
     __syncwarp();
     load(slice.keys, Cache<Element>::keys(args), next_key);
     const auto weights = own.weigh(args, atom, products, key);
     wait_for_oldest();
-    own.accumulate(weights, slice.values, 0);
+    own.accumulate(args, weights, slice.values, 0);
     __syncwarp();
     if (warp == 0) prefetcher.advance(args, atom, next_key, step, unused);
     load(slice.values, Cache<Element>::values(args), next_key);
   }
 
-  using Exchange = NarrowExchange<kDv, kWarps>;
-  static_assert(sizeof(typename Exchange::Values) <= sizeof(tiles.slices));
-  const Exchange exchange{reinterpret_cast<typename Exchange::Values&>(tiles.slices),
-                          reinterpret_cast<typename Exchange::Stats&>(tiles.queries)};
   wait_for_tiles<0>();
-  own.publish(exchange, warp);
+  own.publish(tiles.exchange(), warp);
   __syncthreads();
-  combine_warps<Element>(args, atom, exchange, warp);
+}
+
+template <class Element, int kD, int kDv>
+CUTE_DEVICE void run_narrow_atom(const ForwardArgs& args, const Atom& atom, NarrowTiles<Element, kD, kDv>& tiles,
+                                 int warp, int32_t& unused) {
+  args.is_raw ? attend_slices<true>(args, atom, tiles, warp, unused)
+              : attend_slices<false>(args, atom, tiles, warp, unused);
+  combine_warps<Element>(args, atom, tiles.exchange(), warp);
   merge_narrow_if_last<Element, kDv, kWarps>(args, atom, warp);
 }
 

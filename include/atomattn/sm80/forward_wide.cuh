@@ -21,8 +21,17 @@ CUTE_DEVICE void run_wide_atom(const ForwardArgs& args, const Atom& atom,
   constexpr int kBlocks = kRows / kWarps / 16;
   const int first_row = 16 * kBlocks * warp, end_key = uniform(atom.key_end);
   const auto load = [&](auto& tile, const Cache<Element>& cache, int first_key) {
-    load_tile(tile, warp, cache.num_columns, [&](int row) { return cache.row_of(args, atom, first_key + row); });
+    load_tile(tile, warp, cache.columns, [&](int row) { return cache.row_of(args, atom, first_key + row); });
     cute::cp_async_fence();
+  };
+  // Each warp widens the rows that it has loaded.
+  const auto wait_for = [&](auto& tile) ATOMATTN_INLINE {
+    if (__builtin_expect(args.is_raw, false)) {
+      cute::cp_async_wait<0>();
+      __syncwarp();
+      reread(args).widening.widen_rows(tile, {warp * kKeys / kWarps, (warp + 1) * kKeys / kWarps});
+    }
+    wait_for_tiles<0>();
   };
 
   int key = uniform(first_tile_key(args, atom));
@@ -44,11 +53,11 @@ CUTE_DEVICE void run_wide_atom(const ForwardArgs& args, const Atom& atom,
   for (; key < end_key; key += kKeys) {
     Accumulator<kKeys> products[kBlocks];
     RegisterOperand<Element, kKeys> weights[kBlocks];
-    wait_for_tiles<0>();
+    wait_for(tiles.keys);
     load(tiles.values, Cache<Element>::values(args), key);
     multiply(tiles.queries, first_row, tiles.keys, products);
 
-    wait_for_tiles<0>();
+    wait_for(tiles.values);
     if (key + kKeys < end_key) load(tiles.keys, Cache<Element>::keys(args), key + kKeys);
     if (warp == 0) prefetcher.advance(args, atom, key + kKeys, kKeys, unused);
     CUTE_UNROLL

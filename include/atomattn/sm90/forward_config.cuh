@@ -31,6 +31,10 @@ struct ForwardConfig {
   static constexpr int kKeyStages = kD == 64 ? 4 : 2, kValueStages = kKeyStages;
   static constexpr bool kHasOutputTile = kD <= 128;
 
+  // Narrow atoms need as many bytes in flight from an FP8 cache, so they fill a slot with two raw tiles where those
+  // fit.
+  static constexpr bool kDoublesRawTiles = kD % 128 == 0 && kDv % 128 == 0;
+
   using QueryTile = SharedTile<Element, kRows, kD>;
   using KeyTile = SharedTile<Element, kKeys, kD>;
   using ValueTile = SharedTile<Element, kKeys, kDv>;
@@ -48,6 +52,7 @@ struct ForwardShared {
   RingBarriers<Config::kQueryStages> query_barriers;
   RingBarriers<Config::kKeyStages> key_barriers;
   RingBarriers<Config::kValueStages> value_barriers;
+  Barrier raw_landed[2];  // of a wide atom's K and V
   AtomRing atoms;
   int32_t unused;  // where prefetches land
 
@@ -55,6 +60,7 @@ struct ForwardShared {
     query_barriers.init(Config::kMathWarps);
     key_barriers.init(Config::kMathWarps);
     value_barriers.init(Config::kMathWarps);
+    if (lane_id() < 2) raw_landed[lane_id()].init(1);
     atoms.init(Config::kMathWarps + Config::kLoadingWarps);
     cutlass::arch::fence_barrier_init();
   }

@@ -19,14 +19,16 @@ struct forward_launcher {
     if (p.box_rows > 1) {
       // Narrow atoms would evict a neighbouring head's bytes before anyone used them.
       const bool reads_ahead = !p.is_paged && p.total_q * p.h_h_k_ratio > kNarrowRows;
-      maps.keys = make_tensor_map(
-          p.k_ptr, p.d,
-          {{p.page_size, p.k_row_stride, p.box_rows}, {p.h_k, p.k_head_stride}, {p.num_pages, p.k_batch_stride}},
-          reads_ahead);
-      maps.values = make_tensor_map(
-          p.v_ptr, p.dv,
-          {{p.page_size, p.v_row_stride, p.box_rows}, {p.h_k, p.v_head_stride}, {p.num_pages, p.v_batch_stride}},
-          reads_ahead);
+      maps.keys = make_tensor_map(p.k_ptr, p.d >> args.is_raw,
+                                  {{p.page_size, args.k_row_stride, p.box_rows},
+                                   {p.h_k, args.k_head_stride},
+                                   {p.num_pages, args.k_batch_stride}},
+                                  reads_ahead);
+      maps.values = make_tensor_map(p.v_ptr, p.dv >> args.is_raw,
+                                    {{p.page_size, args.v_row_stride, p.box_rows},
+                                     {p.h_k, args.v_head_stride},
+                                     {p.num_pages, args.v_batch_stride}},
+                                    reads_ahead);
     }
     if (args.rows_form_boxes) {
       const int q_heads = p.h_h_k_ratio, o_heads = lesser(p.h_h_k_ratio, 16);

@@ -40,6 +40,8 @@ CUTE_DEVICE void load_queries(const ForwardArgs& args, const CUtensorMap& map, R
 //
 // A slot outside the request may hold NaN. That is harmless in K, whose scores are masked. In V it must become zeros,
 // since 0 * NaN is NaN, so there a box that the request only partly fills comes by cp.async too.
+//
+// wgmma cannot widen FP8 as it reads. So for a wide atom, this warp waits for each raw tile and widens it in place.
 template <class Config, bool kIsValues, class Tile, int kStages>
 class CacheLoader {
   using Element = typename Tile::Element;
@@ -60,11 +62,11 @@ class CacheLoader {
 
  private:
   CUTE_DEVICE void load_rows(const Atom atom) {
-    for_each_tile(atom, [&](int first_key, int rows) {
+    for_each_tile(atom, [&](int first_key, int rows, Barrier& landed) {
       Tile& tile = tiles_.wait_empty();
       wait_for_tensors();
-      gather(tile, atom, first_key, {0, rows});
-      tiles_.full().arrive_as_warp();
+      gather(tile, atom, first_key, {0, rows}, landed);
+      landed.arrive_as_warp();
     });
   }
 
@@ -77,54 +79,69 @@ class CacheLoader {
     const bool ends_in_data = args_.is_paged || request.first_key + request.num_keys < args_.page_size;
     const int data_end = ends_in_data ? request.num_keys : INT_MAX;
 
-    for_each_tile(atom, [&](int first_key, int rows) {
+    for_each_tile(atom, [&](int first_key, int rows, Barrier& landed) {
       // Lane i finds box i. One that lies wholly past the request gets page -1, which reads as zeros.
       const int row = lane_id() * box, key = first_key + row;
       const KeyPlace place = place_of_key(args_, request, row < rows ? key : request.num_keys);
       const bool is_ragged = kIsValues && (key < data_begin || (key < data_end && key + box > data_end));
       uint32_t whole = __ballot_sync(kAllLanes, row < rows && !is_ragged);
       uint32_t ragged = kIsValues ? __ballot_sync(kAllLanes, row < rows && is_ragged) : 0;
-      const int bytes = __popc(whole) * box * Tile::kColumns * sizeof(Element);
+      const int bytes =
+          __popc(whole) * box * ((Tile::kPanels + args_.is_raw) >> args_.is_raw) * sizeof(Element) * kPanelColumns;
 
       Tile& tile = tiles_.wait_empty();
       wait_for_tensors();
-      if (whole >> lane_id() & 1) load_box_alone(tile, row, map_, tiles_.full(), hint, place.row, kv_head, place.page);
+      if (whole >> lane_id() & 1)
+        load_box_alone(tile, row, cache().columns, map_, landed, hint, place.row, kv_head, place.page);
       __syncwarp();
       CUTE_NO_UNROLL
       for (; ragged; ragged &= ragged - 1) {
         const int first = (__ffs(ragged) - 1) * box;
-        gather(tile, atom, first_key, {first, first + box});
+        gather(tile, atom, first_key, {first, first + box}, landed);
       }
-      tiles_.full().arrive_expecting(bytes);
+      landed.arrive_expecting(bytes);
     });
   }
 
-  // Calls load(first key, rows that the math warps will read) for each tile.
+  // Calls load(first key, rows that the math warps will read, the barrier that they land at) for each tile.
   template <class Load>
   CUTE_DEVICE void for_each_tile(const Atom& atom, Load load) {
-    int key = first_tile_key(args_, atom), remaining = num_key_tiles<Tile::kRows>(args_, atom);
+    const int doubling = Config::kDoublesRawTiles && args_.is_raw && atom.is_narrow(), width = Tile::kRows << doubling;
+    int key = first_tile_key(args_, atom), remaining = num_key_tiles<Tile::kRows>(args_, atom, doubling);
     const int end = key + (atom.is_narrow() ? round_up(atom.key_end - key, kSliceKeys) : remaining * Tile::kRows);
     const int draw_at = AtomRing::draw_point(atom, remaining);
+    const bool widens = args_.is_raw && !uniform(atom.is_narrow());
     PagePrefetcher prefetcher;
     CUTE_NO_UNROLL
-    for (; remaining > 0; --remaining, key += Tile::kRows, tiles_.advance()) {
+    for (; remaining > 0; --remaining, key += width, tiles_.advance()) {
       if (!kIsValues && remaining == draw_at) shared_.atoms.chain_ending.arrive_as_warp();
-      load(key, min(end - key, Tile::kRows));
-      if (!kIsValues) prefetcher.advance(args_, atoms_.slot(), key + Tile::kRows, Tile::kRows, shared_.unused);
+      load(key, min(end - key, width), widens ? shared_.raw_landed[kIsValues] : tiles_.full());
+      if (!kIsValues) prefetcher.advance(args_, atoms_.slot(), key + width, width, shared_.unused);
+      if (widens) widen();
     }
   }
 
-  CUTE_DEVICE void gather(Tile& tile, const Atom& atom, int first_key, Interval rows) const {
-    const auto cache = kIsValues ? Cache<Element>::values(args_) : Cache<Element>::keys(args_);
-    gather_rows(tile, rows, cache.num_columns, [&](int row) { return cache.row_of(args_, atom, first_key + row); });
-    tiles_.full().track_async_copies();
+  CUTE_DEVICE void widen() {
+    shared_.raw_landed[kIsValues].await(raw_phase_);
+    raw_phase_ ^= 1;
+    args_.widening.widen_rows(tiles_.slot(), {0, Tile::kRows});
+    fence_own_writes();
+    tiles_.full().arrive_as_warp();
   }
+
+  CUTE_DEVICE void gather(Tile& tile, const Atom& atom, int first_key, Interval rows, Barrier& landed) const {
+    gather_rows(tile, rows, cache().columns, [&](int row) { return cache().row_of(args_, atom, first_key + row); });
+    landed.track_async_copies();
+  }
+
+  CUTE_DEVICE auto cache() const { return kIsValues ? Cache<Element>::values(args_) : Cache<Element>::keys(args_); }
 
   const ForwardArgs& args_;
   const CUtensorMap& map_;
   ForwardShared<Config>& shared_;
   AtomRing::Position atoms_;
   Cursor<Tile, kStages> tiles_;
+  uint32_t raw_phase_ = 0;
 };
 
 template <class Config>

@@ -46,14 +46,16 @@ inline CUtensorMap make_tensor_map(const void* address, int columns, std::initia
 
 using CacheHint = cute::TMA::CacheHintSm90;
 
-// One thread calls this. A box covers every panel of the tile, from `first_row` on. `corner` is where it starts.
+// One thread calls this. A box covers every panel that the columns take, from `first_row` on. `corner` is where it
+// starts.
 template <class Tile, class... Coordinates>
-CUTE_DEVICE void load_box_alone(Tile& tile, int first_row, const CUtensorMap& map, Barrier& full, CacheHint hint,
-                                Coordinates... corner) {
+CUTE_DEVICE void load_box_alone(Tile& tile, int first_row, Columns columns, const CUtensorMap& map, Barrier& full,
+                                CacheHint hint, Coordinates... corner) {
   CUTE_UNROLL
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
+    if (!columns.takes(panel)) continue;
     cute::SM90_TMA_LOAD::copy(&map, reinterpret_cast<uint64_t*>(&full), uint64_t(hint), tile.panels[panel][first_row],
-                              panel * kPanelColumns, corner...);
+                              columns.first_of(panel), corner...);
   }
 }
 
@@ -61,7 +63,7 @@ CUTE_DEVICE void load_box_alone(Tile& tile, int first_row, const CUtensorMap& ma
 
 template <class Tile, class... Coordinates>
 CUTE_DEVICE void load_tile(Tile& tile, const CUtensorMap& map, Barrier& full, Coordinates... corner) {
-  if (cute::elect_one_sync()) load_box_alone(tile, 0, map, full, CacheHint::EVICT_NORMAL, corner...);
+  if (cute::elect_one_sync()) load_box_alone(tile, 0, Tile::kColumns, map, full, CacheHint::EVICT_NORMAL, corner...);
   __syncwarp();
 }
 

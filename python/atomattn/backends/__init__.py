@@ -10,6 +10,10 @@ from torch import Tensor
 from atomattn import _C
 from atomattn.params.hardware import kernel_arch
 
+# Biases such as finfo.min swamp their scores, and all give this one. It is small enough for a float32 LSE to
+# count them, which backward needs in a row that has no other. core/variants.cuh has the same.
+LOWEST_SCORE = -69632.0
+
 
 class Scoring(NamedTuple):
     """How products become weights. Any of it may change from call to call, but for the mask's layout."""

@@ -14,6 +14,8 @@ from atomattn.params.plan import packed_spec
 from atomattn.params.variants import mask_params, packed_mask_bytes, variant_params
 from atomattn.params.walk import STAND_IN_ADDRESS
 
+_NO_SCALE = Scoring._field_defaults["k_scale"]
+
 
 def prepare_plan(spec: PlanSpec, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> RunPlan:
     plan = planning.params_at(spec, q.device, STAND_IN_ADDRESS)
@@ -61,23 +63,23 @@ def _prepare_forward(
 ) -> RunPlan:
     params, device = built or build(q, k, v, out), q.get_device()
     arch = hardware(q.device).arch
-    in_place, is_empty = all(map(layouts.has_aligned_rows, (q, k, v, out))), not out.numel()
+    widens = any(x.shape[-1] * x.itemsize % 16 for x in (k, v))  # FP8 rows that end inside 16 bytes
+    in_place, is_empty = not widens and all(map(layouts.has_aligned_rows, (q, k, v, out))), not out.numel()
 
     def launch(
         q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None, workspace: Tensor | None, scoring: Scoring
     ) -> None:
         if is_empty:
             return
-        addresses = [q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), 0 if lse is None else lse.data_ptr()]
+        addresses = q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), 0 if lse is None else lse.data_ptr()
         if in_place and not (addresses[0] | addresses[1] | addresses[2] | addresses[3]) % 16:
             stream = torch._C._cuda_getCurrentRawStream(device)
-            packed, variants = _packed_mask_of(scoring), _variants_of(scoring)
-            addresses += _mask_addresses(scoring, packed)
+            variants, mask, _packed = _unpack(scoring)
             scratch = 0 if workspace is None else workspace.data_ptr()
-            _C.forward(params, addresses, scratch, scoring.scale, variants, arch, device, stream)
+            _C.forward(params, addresses + mask, scratch, scoring.scale, variants, arch, device, stream)
             return
         with torch.no_grad():
-            q, k, v = map(layouts.aligned, (q, k, v))
+            q, k, v = (layouts.aligned(x.to(q.dtype) if widens else x) for x in (q, k, v))
             result = out if layouts.is_aligned(out) else out.new_empty(out.shape)
             _prepare_forward(build, q, k, v, result)(q, k, v, result, lse, workspace, scoring)
             out.copy_(result)
@@ -134,8 +136,8 @@ def prepare_backward(
             lse.data_ptr(),
             0 if grad_lse is None else grad_lse.data_ptr(),
         ]
-        packed, variants = _packed_mask_of(scoring), _variants_of(scoring)
-        addresses += _mask_addresses(scoring, packed)
+        variants, mask_addresses, _packed = _unpack(scoring)
+        addresses += mask_addresses
         _C.backward(params, addresses, workspace.data_ptr(), scoring.scale, variants, arch, device, stream)
         dq, dk, dv = (
             x if parts == 1 else _sum_parts(model, x) for model, x, parts in zip(inputs, gradients, splits, strict=True)
@@ -161,19 +163,15 @@ def pack_mask(mask: Tensor) -> Tensor:
     return packed
 
 
-def _packed_mask_of(scoring: Scoring) -> Tensor | None:
-    if scoring.packed_mask is None and scoring.mask is not None and scoring.mask.numel():
-        return pack_mask(scoring.mask)
-    return scoring.packed_mask
-
-
-def _mask_addresses(scoring: Scoring, packed: Tensor | None) -> tuple[int, int]:
-    return (0, 0) if scoring.mask is None or packed is None else (scoring.mask.data_ptr(), packed.data_ptr())
-
-
-def _variants_of(scoring: Scoring) -> _C.Variants | None:
-    is_plain = scoring.alibi_slopes is scoring.sinks is scoring.dropout_seed is None and not scoring.softcap
-    return None if is_plain else variant_params(*scoring[1:6])
+def _unpack(scoring: Scoring) -> tuple[_C.Variants | None, tuple[int, int], Tensor | None]:
+    """The variants, the addresses of the mask and of its packing, and what must live until the launch."""
+    _, softcap, slopes, sinks, dropout_p, seed, mask, packed, k_scale, v_scale = scoring
+    is_plain = slopes is sinks is seed is None and not softcap and k_scale is v_scale is _NO_SCALE
+    variants = None if is_plain else variant_params(softcap, slopes, sinks, dropout_p, seed, k_scale, v_scale)
+    if mask is None or not mask.numel():
+        return variants, (0, 0), None
+    packed = pack_mask(mask) if packed is None else packed
+    return variants, (mask.data_ptr(), packed.data_ptr()), packed
 
 
 def _aligned_for(band: Band, has_dropout: bool) -> Band:

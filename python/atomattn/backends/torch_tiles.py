@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from atomattn import _C, dropout, layouts
-from atomattn.backends import Scoring
+from atomattn.backends import LOWEST_SCORE, Scoring
 
 TILE_KEYS = 512
 
@@ -75,9 +75,11 @@ class Rows:
             capped = capped - self.scoring.alibi_slopes[self.heads] * (self.positions - keys).abs()
         if self.mask is not None:
             mask = self.mask if self.mask.shape[-1] == 1 else self.mask[..., keys]
-            capped, hidden = (
-                (capped + mask, hidden | mask.isneginf()) if mask.is_floating_point() else (capped, hidden | ~mask)
-            )
+            if mask.is_floating_point():
+                headroom = torch.finfo(torch.float32).eps / torch.finfo(capped.dtype).eps
+                capped, hidden = (capped + mask).clamp_(min=LOWEST_SCORE * headroom), hidden | mask.isneginf()
+            else:
+                hidden = hidden | ~mask
         return capped.masked_fill(hidden, -torch.inf)
 
     def dropout_factors(self, keys: Tensor) -> Tensor | float:

@@ -95,6 +95,8 @@ def _tensor_params(
         setattr(params, f"{name}_ptr", tensor.data_ptr())
         for dim, stride in zip(("batch", "row", "head"), tensor.stride(), strict=False):
             setattr(params, f"{name}_{dim}_stride", stride)
+    if k.itemsize == 1:
+        params.kv_type = getattr(_C.CacheType, str(k.dtype).removeprefix("torch."))
     params.softmax_lse_ptr = 0 if lse is None else lse.data_ptr()
     params.b, params.total_q, params.h = q.shape[:3]
     params.num_pages, params.page_size, params.h_k = k.shape[:3]

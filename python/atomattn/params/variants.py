@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from atomattn import _C
+from atomattn.params.ops import cache_scale
 from atomattn.params.walk import Scratch
 
 
@@ -28,10 +29,17 @@ def reserve_lists(walk: _C.Walk, mask: _C.Mask, scratch: Scratch) -> None:
 
 
 def variant_params(
-    softcap: float, alibi_slopes: Tensor | None, sinks: Tensor | None, dropout_p: float, dropout_seed: Tensor | None
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    dropout_seed: Tensor | None = None,
+    k_scale: float | Tensor = 1.0,
+    v_scale: float | Tensor = 1.0,
 ) -> _C.Variants:
     params = _C.Variants()
     params.softcap, params.p_dropout = softcap, dropout_p
+    params.k_scale, params.v_scale = cache_scale(k_scale), cache_scale(v_scale)
     for field, tensor in (("alibi_slopes_ptr", alibi_slopes), ("sinks_ptr", sinks), ("dropout_seed_ptr", dropout_seed)):
         if tensor is not None:
             setattr(params, field, tensor.data_ptr())
