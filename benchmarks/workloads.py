@@ -24,6 +24,8 @@ class Workload:
     heads_kv: int = 8
     head_dim: int = 128
     page_size: int = 16
+    # Levels of a prefix tree, as (keys, requests): each run of so many requests has the same pages for so many keys.
+    prefixes: tuple[tuple[int, int], ...] = ()
 
     @property
     def q_lens(self) -> list[int]:
@@ -36,7 +38,9 @@ class Workload:
     @property
     def bytes(self) -> int:
         """K, V and q read once, and the output written once."""
-        vectors = sum(self.kv_lens) * self.heads_kv + sum(self.q_lens) * self.heads_q
+        count = len(self.requests)
+        repeated = sum(keys * (count - count // requests) for keys, requests in self.prefixes)
+        vectors = (sum(self.kv_lens) - repeated) * self.heads_kv + sum(self.q_lens) * self.heads_q
         return 2 * vectors * self.head_dim * DTYPE.itemsize
 
     @property
@@ -57,9 +61,17 @@ class Inputs:
         self.page_counts = [math.ceil(kv_len / workload.page_size) for kv_len in workload.kv_lens]
         self.page_ids = torch.randperm(sum(self.page_counts), dtype=torch.int32, device=device)
         rows = list(torch.split(self.page_ids, self.page_counts))
+        first = 0
+        for keys, requests in workload.prefixes:
+            pages = slice(first, first := first + keys // workload.page_size)
+            for index, row in enumerate(rows):
+                row[pages] = rows[index - index % requests][pages]
+        # Pages that no request has kept leave the cache.
+        kept, ids = self.page_ids.unique(return_inverse=True)
+        self.page_ids.copy_(ids)
         self.block_table = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
 
-        shape = (len(self.page_ids), workload.page_size, workload.heads_kv, workload.head_dim)
+        shape = (len(kept), workload.page_size, workload.heads_kv, workload.head_dim)
         self.caches: list[tuple[Tensor, Tensor]] = [
             (torch.randn(shape, dtype=DTYPE, device=device), torch.randn(shape, dtype=DTYPE, device=device))
             for _ in range(min(MAX_CACHES, max(2, math.ceil(ROTATED_BYTES / workload.bytes))))
@@ -69,6 +81,11 @@ class Inputs:
 def decodes(count: int, median_length: int, new_tokens: int = 1) -> list[tuple[int, int]]:
     rng = random.Random(0)
     return [(new_tokens, new_tokens + int(median_length * rng.lognormvariate(0, 0.7))) for _ in range(count)]
+
+
+def sharing(name: str, count: int, *prefixes: tuple[int, int]) -> Workload:
+    shared = sum(keys for keys, _ in prefixes)
+    return Workload(name, [(1, shared + kv_len) for _, kv_len in decodes(count, 300)], prefixes=prefixes)
 
 
 def prompts(count: int, median_length: int) -> list[tuple[int, int]]:
@@ -92,6 +109,9 @@ WORKLOADS = [
     Workload("mixed/chat-512", [*decodes(128, 1000), (512, 1024)]),
     Workload("mixed/chat-2048", [*decodes(256, 1000), (1200, 1200), (848, 848)]),
     Workload("mixed/long-512", [*decodes(32, 10_000), (512, 8192)]),
+    sharing("shared/system-2k", 128, (2048, 128)),
+    sharing("shared/document-16k", 32, (16_384, 32)),
+    sharing("shared/samples", 128, (512, 128), (2048, 8)),
     Workload("prefill/chat", prompts(8, 1000)),
     Workload("prefill/one-8k", [(8192, 8192)]),
     Workload("prefill/page-256", prompts(8, 2000), page_size=256),

@@ -33,7 +33,8 @@ void forward(ForwardParams p, const std::array<uintptr_t, 7>& tensors, uintptr_t
              const Variants* variants, int arch, int device, uintptr_t stream) {
   set_pointers(tensors, p.q_ptr, p.k_ptr, p.v_ptr, p.o_ptr, p.softmax_lse_ptr, p.mask.ptr, p.mask.packed);
   move_pointers(workspace - reinterpret_cast<uintptr_t>(p.workspace), p.atoms, p.schedule, p.block_table, p.covered,
-                p.draws, p.listed_tiles, p.oaccum_ptr, p.partial_stats, p.arrivals);
+                p.sharers, p.token_keys, p.tree_bits, p.draws, p.listed_tiles, p.oaccum_ptr, p.partial_stats,
+                p.arrivals);
   launch_scaled(p, scale, variants, arch, device, stream);
 }
 
@@ -44,15 +45,27 @@ void backward(BackwardParams p, const std::array<uintptr_t, 12>& tensors, uintpt
   const uintptr_t distance = workspace - reinterpret_cast<uintptr_t>(p.workspace);
   move_pointers(distance, p.softmax_lse_log2_ptr, p.dsoftmax_sum, p.dq_accum_ptr, p.counters);
   for (Walk* walk : {&p.over_keys, &p.over_queries})
-    move_pointers(distance, walk->atoms, walk->schedule, walk->covered, walk->draws, walk->listed_tiles);
+    move_pointers(distance, walk->atoms, walk->schedule, walk->covered, walk->token_keys, walk->draws,
+                  walk->listed_tiles);
   launch_scaled(p, scale, variants, arch, device, stream);
+}
+
+// The addresses are those of the workspace and of the metadata. The device -1 is the host.
+void update_plan(PlanParams p, Batch b, const std::array<uintptr_t, 6>& addresses, [[maybe_unused]] int device,
+                 [[maybe_unused]] uintptr_t stream) {
+  set_pointers(addresses, p.workspace, b.cu_seqlens_q.ptr, b.kv_lens.ptr, b.block_table.ptr, b.spans.first_row.ptr,
+               b.tree_mask.first_row.ptr);
+#ifdef ATOMATTN_ARCHS
+  if (device >= 0) return plan_on_device(p, b, device, stream);
+#endif
+  plan::plan_on_host(p, b);
 }
 
 }  // namespace
 
 void bind_launches(py::module_& module) {
   module.def("forward", &forward).def("backward", &backward);
-  module.def("plan_on_host", &plan::plan_on_host);
+  module.def("plan_on_host", &plan::plan_on_host).def("update_plan", &update_plan);
 #ifdef ATOMATTN_ARCHS
   module.def("plan_on_device", &plan_on_device);
   module.def("pack_mask", [](Mask mask, const std::array<uintptr_t, 2>& addresses, int device, uintptr_t stream) {

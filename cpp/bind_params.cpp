@@ -51,6 +51,7 @@ void bind_kernel_params(py::module_& module) {
   FIELD(tile_rows), FIELD(tile_keys);
   FIELD(num_sm), FIELD(atoms), FIELD(num_atoms), FIELD(schedule), FIELD(covered), FIELD(causal_offset);
   FIELD(num_splits), FIELD(partial_stride), FIELD(last_heads), FIELD(draws), FIELD(listed_tiles);
+  FIELD(sharers), FIELD(token_keys), FIELD(tree_bits), FIELD(tree_words);
 #undef FIELD
 
   auto forward = py::class_<ForwardParams, Walk>(module, "ForwardParams").def(py::init<>());
@@ -99,18 +100,24 @@ void bind_plan_params(py::module_& module) {
   FIELD(is_paged), FIELD(d_rounded), FIELD(dv_rounded), FIELD(page_size), FIELD(box_rows), FIELD(tile_rows),
       FIELD(tile_keys);
   FIELD(fixed_parts), FIELD(head_lanes), FIELD(num_sm), FIELD(rates), FIELD(workspace);
+  FIELD(kv_element_bytes), FIELD(shares_prefixes), FIELD(has_spans), FIELD(tree_words);
+#undef FIELD
+
+  auto table = bind_struct<TokenTable>(module, "TokenTable");
+#define FIELD(name) ATOMATTN_FIELD(table, name)
+  FIELD(first_row), FIELD(row_stride), FIELD(rows), FIELD(columns);
 #undef FIELD
 
   auto batch = bind_struct<Batch>(module, "Batch");
 #define FIELD(name) ATOMATTN_FIELD(batch, name)
   FIELD(num_requests), FIELD(cu_seqlens_q), FIELD(kv_lens), FIELD(block_table), FIELD(block_table_row_stride);
-  FIELD(num_columns), FIELD(cu_seqlens_k), FIELD(deepspeed_atoms);
+  FIELD(num_columns), FIELD(cu_seqlens_k), FIELD(deepspeed_atoms), FIELD(spans), FIELD(tree_mask), FIELD(may_repeat);
 #undef FIELD
 
   auto workspace = py::class_<plan::Workspace>(module, "Workspace").def(py::init<const PlanParams&>());
 #define FIELD(name) ATOMATTN_FIELD(workspace, name)
   FIELD(bytes), FIELD(max_atoms), FIELD(schedule), FIELD(atoms), FIELD(covered), FIELD(arrivals);
-  FIELD(block_table), FIELD(partial_stats), FIELD(partial_out);
+  FIELD(block_table), FIELD(token_keys), FIELD(tree_bits), FIELD(sharers), FIELD(partial_stats), FIELD(partial_out);
 #undef FIELD
 }
 

@@ -4,8 +4,7 @@
 namespace atomattn {
 
 void plan_on_device(const PlanParams& params, const Batch& batch, int device, uintptr_t stream) {
-  const DeviceGuard guard(device);
-  plan::launch_planner(params, batch, reinterpret_cast<cudaStream_t>(stream));
+  plan::launch_planner(params, batch, Destination(device, stream));
 }
 
 }  // namespace atomattn

@@ -3,8 +3,9 @@
     python examples/generate.py "Why is the sky blue?" "Name three rivers."
 
 Each step packs the decodes and prefill chunks of all running requests into one row of tokens. The step is planned
-once, and every layer then calls `append_kv` and `paged_attention`. The model must be Llama-like, with full causal
-attention in every layer.
+once, and every layer then calls `append_kv` and `paged_attention`. The system prompt is computed once, and its pages
+start every request's row of the block table, where the planner finds them. The model must be Llama-like, with full
+causal attention in every layer.
 """
 
 import argparse
@@ -21,6 +22,10 @@ from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 import atomattn
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SYSTEM_PROMPT = (
+    "You are a patient teacher who answers questions from pupils of all ages. Keep each answer short and correct, "
+    "use plain words, and say so when you do not know."
+)
 PROMPTS = [
     "Why is the sky blue?",
     "Write a Python function that reverses a string.",
@@ -127,6 +132,17 @@ def schedule(running: list[Request], budget: int) -> list[tuple[Request, int]]:
     return chunks
 
 
+def cache_common_start(engine: Engine, prompts: list[list[int]], max_tokens: int) -> Request:
+    """Runs the whole pages that all prompts start with. Each prompt keeps a token of its own, to predict from."""
+    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+    tokens = [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
+    length = len(tokens) // engine.page_size * engine.page_size
+    common = Request(tokens[:length], length)
+    while chunks := schedule([common], max_tokens):
+        engine.step(chunks)
+    return common
+
+
 @torch.inference_mode()
 def generate(
     model: PreTrainedModel,
@@ -141,8 +157,11 @@ def generate(
     model.set_attn_implementation("atomattn_paged")
     stop_tokens = model.generation_config.eos_token_id
     stop_tokens = stop_tokens if isinstance(stop_tokens, list) else [stop_tokens]
-    requests = [Request(list(prompt), len(prompt) + max_new_tokens) for prompt in prompts]
-    engine = Engine(model, max_requests, max(request.max_length for request in requests), max_tokens, page_size)
+    engine = Engine(model, max_requests, max(map(len, prompts)) + max_new_tokens, max_tokens, page_size)
+    common = cache_common_start(engine, prompts, max_tokens)
+    requests = [
+        Request(list(prompt), len(prompt) + max_new_tokens, list(common.pages), common.num_cached) for prompt in prompts
+    ]
 
     waiting = deque(requests)
     running: list[Request] = []
@@ -156,12 +175,12 @@ def generate(
             request.tokens.append(token)
             if token in stop_tokens or len(request.tokens) >= request.max_length:
                 running.remove(request)
-                engine.free_pages += request.pages
+                engine.free_pages += request.pages[len(common.pages) :]
     return [request.tokens[len(prompt) :] for request, prompt in zip(requests, prompts, strict=True)]
 
 
 def encode(tokenizer: Any, prompt: str) -> list[int]:
-    chat = [{"role": "user", "content": prompt}]
+    chat = [{"role": "system", "content": SYSTEM_PROMPT}, {"role": "user", "content": prompt}]
     tokens: list[int] = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
     return tokens
 

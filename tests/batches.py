@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from unittest import mock
 
 import torch
@@ -35,6 +35,7 @@ class Batch:
     block_table: torch.Tensor
     causal: bool = True
     window: tuple[int, int] | None = None
+    extras: dict = field(default_factory=dict)  # chunk, spans or tree_mask
 
     @property
     def tensors(self):
@@ -57,6 +58,7 @@ class Batch:
             "page_size": self.k_cache.shape[1],
             "causal": self.causal,
             "window": self.window,
+            **self.extras,
         }
         with dirty_memory():
             return atomattn.plan(*self.metadata, **options | overrides)
@@ -67,10 +69,9 @@ class Batch:
         with dirty_memory():
             return atomattn.paged_attention(*self.tensors, plan, return_lse=True, **options)
 
-    def check(self, out, lse=None, *, scale=None):
-        assert_accurate_paged(
-            out, lse, *self.tensors, *self.metadata, causal=self.causal, window=self.window, scale=scale
-        )
+    def check(self, out, lse=None, **scoring):
+        band = {"causal": self.causal, "window": self.window, **self.extras}
+        assert_accurate_paged(out, lse, *self.tensors, *self.metadata, **band, **scoring)
 
 
 def make_batch(
@@ -87,6 +88,7 @@ def make_batch(
     tokens=None,
     columns=None,
     pages=None,
+    **extras,
 ):
     """A random batch of (query length, KV length) requests.
 
@@ -99,8 +101,7 @@ def make_batch(
 
     keys = torch.arange(columns * page_size, dtype=torch.int32)
     seen = (keys < kv_lens[:, None]) & (q_lens[:, None] > 0)
-    if window is not None and window[0] >= 0:
-        seen &= keys >= (kv_lens - q_lens).long()[:, None] - window[0]
+    seen &= keys >= _first_keys((kv_lens - q_lens).long(), offsets, window, **extras)[:, None]
     seen = seen.view(len(requests), columns, page_size)
     used = seen.any(-1)
 
@@ -121,16 +122,38 @@ def make_batch(
     q = torch.randn(tokens or offsets[-1], heads[0], head_dim, dtype=dtype, device=device)
     q[offsets[-1] :] = math.nan
     metadata = (x.to(device, torch.int32) for x in (torch.tensor(offsets), kv_lens, block_table))
-    return Batch(q, random_cache(head_dim), random_cache(head_dim_v or head_dim), *metadata, causal, window)
+    return Batch(q, random_cache(head_dim), random_cache(head_dim_v or head_dim), *metadata, causal, window, extras)
 
 
-def make_batch_from_sequence(requests, q, k, v, *, page_size=16):
+def _first_keys(cached, offsets, window, chunk=None, spans=None, tree_mask=None):
+    """The first key of each request that any of its tokens sees."""
+    first = cached - window[0] if window is not None and window[0] >= 0 else torch.zeros_like(cached)
+    if chunk:
+        first = first.maximum(cached // chunk * chunk)
+    for request, rows in enumerate(itertools.pairwise(offsets) if spans is not None else []):
+        starts = [start for start, end in spans[slice(*rows)].tolist() if start < end]
+        first[request] = min([int(first[request]), *starts])
+    return first
+
+
+def share_pages(table, paths):
+    """Makes rows of a table start alike. A path lists (name, pages), and the first row to have a name keeps its ids."""
+    owners = {}
+    for request, path in enumerate(paths):
+        first = 0
+        for name, pages in path:
+            table[request, first : first + pages] = table[owners.setdefault(name, request), first : first + pages]
+            first += pages
+
+
+def make_batch_from_sequence(requests, q, k, v, *, page_size=16, **band):
     """A causal batch in which each request is a prefix of one sequence, whose q, k and v are [T,H,D]."""
     sizes = {"heads": (q.shape[1], k.shape[1]), "head_dim": k.shape[2], "head_dim_v": v.shape[2]}
-    batch = make_batch(requests, q.device, dtype=q.dtype, page_size=page_size, **sizes)
+    batch = make_batch(requests, q.device, dtype=q.dtype, page_size=page_size, **sizes, **band)
     batch.q = torch.cat([q[kv_len - q_len : kv_len] for q_len, kv_len in requests])
-    for pages, (_, kv_len) in zip(batch.block_table, requests, strict=True):
-        keys = torch.arange(kv_len, device=q.device)
+    firsts = _first_keys(torch.tensor([kv - tokens for tokens, kv in requests]), [], batch.window, **batch.extras)
+    for pages, first, (_, kv_len) in zip(batch.block_table, firsts.tolist(), requests, strict=True):
+        keys = torch.arange(max(0, first), kv_len, device=q.device)
         slots = pages[keys // page_size], keys % page_size
-        batch.k_cache[slots], batch.v_cache[slots] = k[:kv_len], v[:kv_len]
+        batch.k_cache[slots], batch.v_cache[slots] = k[keys], v[keys]
     return batch

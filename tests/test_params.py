@@ -32,6 +32,7 @@ def test_plan_params():
         **{"is_paged": True, "page_size": 48, "box_rows": 16},
         **{"is_causal": False, "window_size_left": 100, "window_size_right": 7, "num_sm": 16, "workspace": 0},
         **{"attention_chunk": 64, "key_alignment": 16, "is_mirrored": False},
+        **{"kv_element_bytes": 2, "shares_prefixes": True, "has_spans": False, "tree_words": 0},
         **{"fixed_parts": 0, "head_lanes": 4},
     }
 
@@ -63,6 +64,7 @@ def test_forward_params():
         **{"workspace": 1 << 40, "schedule": 1 << 40, "atoms": layout.atoms, "num_atoms": layout.max_atoms},
         **{"block_table": layout.block_table, "covered": layout.covered, "arrivals": layout.arrivals},
         **{"oaccum_ptr": layout.partial_out, "partial_stats": layout.partial_stats, "num_sm": 16},
+        **{"sharers": layout.sharers, "token_keys": 0, "tree_bits": 0, "tree_words": 0},
         **dict.fromkeys(["causal_offset", "num_splits", "partial_stride", "last_heads", "draws", "num_counters"], 0),
     }
 
@@ -80,7 +82,7 @@ def test_batches():
     table, atoms = torch.zeros(9, 3, dtype=torch.int32).T, torch.zeros(5, 8, dtype=torch.int32)
 
     def flat(batch):
-        fields = fields_of(batch).items()
+        fields = ((name, x.rows if isinstance(x, _C.TokenTable) else x) for name, x in fields_of(batch).items())
         values = {name: (x.ptr, x.stride, x.is_int64) if isinstance(x, _C.IntVector) else x for name, x in fields}
         return {name: value for name, value in values.items() if value not in (0, (0, 0, False))}
 

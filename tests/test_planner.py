@@ -43,7 +43,7 @@ def random_batch(seed):
 class Planned:
     """A plan for an H100, made in dirty memory."""
 
-    def __init__(self, spec, offsets, kv_lens, device="cpu"):
+    def __init__(self, spec, offsets, kv_lens, device="cpu", table=None):
         plan = params.plan_params(spec, torch.device("cpu"))
         plan.num_sm, plan.rates.bytes_per_us = H100.values()
         memory = torch.empty(_C.Workspace(plan).bytes, dtype=torch.uint8, device=device)
@@ -51,7 +51,8 @@ class Planned:
         self.layout = layout = _C.Workspace(plan)
         memory[: layout.partial_stats - layout.schedule] = 0xAB
 
-        table = torch.zeros(1, 1, dtype=torch.int32, device=device).expand(len(kv_lens), spec.max_columns)
+        if table is None:
+            table = torch.arange(len(kv_lens), device=device)[:, None].expand(-1, spec.max_columns)
         metadata = torch.tensor(offsets, device=device), torch.tensor(kv_lens, device=device), table
         if memory.is_cuda:
             _C.plan_on_device(plan, params.paged_batch(*metadata), memory.get_device(), 0)

@@ -38,6 +38,12 @@ struct Walk : BandParams {
   int32_t num_atoms;
   Schedule* schedule;
   const uint8_t* covered;  // for each token, whether it belongs to a request
+  const Sharer* sharers;
+  // With spans or a tree mask, the interval of keys that each query sees. A mirrored plan has only the spans here.
+  const Interval* token_keys;
+  // A tree's nodes see their request's new keys through these bits instead.
+  const uint32_t* tree_bits;
+  int32_t tree_words;  // for each token
 
   // Or, where `atoms` is null, a dense call of num_atoms atoms.
   int32_t causal_offset;
@@ -137,6 +143,19 @@ struct DeepSpeedAtom {
 };
 static_assert(sizeof(DeepSpeedAtom) == 32);
 
+// A matrix of integers or booleans, with a row for each token. It has no rows if the caller gives none.
+struct TokenTable {
+  IntVector first_row;
+  int64_t row_stride;
+  int32_t rows, columns;
+
+  ATOMATTN_HD int64_t integer(int row, int column) const { return first_row.at_offset(offset(row, column)); }
+  ATOMATTN_HD bool flag(int row, int column) const {
+    return static_cast<const uint8_t*>(first_row.ptr)[offset(row, column)];
+  }
+  ATOMATTN_HD int64_t offset(int row, int column) const { return row * row_stride + column * first_row.stride; }
+};
+
 // One call's requests: lengths with a block table, offsets into packed keys, or DeepSpeed's atoms.
 struct Batch {
   int32_t num_requests;
@@ -146,6 +165,8 @@ struct Batch {
   int32_t num_columns;
   IntVector cu_seqlens_k;
   const DeepSpeedAtom* deepspeed_atoms;
+  TokenTable spans, tree_mask;
+  bool may_repeat;  // the workspace holds a plan, which stays if it is still right
 };
 
 // The device's speed, as the planner's cost model sees it.
@@ -160,7 +181,10 @@ struct PlanParams : BandParams {
   int32_t max_requests, max_tokens, max_columns;
   int32_t h_k, h_h_k_ratio;
   int32_t d_rounded, dv_rounded;
-  bool is_paged;
+  int32_t kv_element_bytes;
+  bool is_paged, shares_prefixes;
+  bool has_spans;
+  int32_t tree_words;           // of 32 bits, for each token's row of a tree mask
   int32_t page_size, box_rows;  // packed keys are one page
   int32_t tile_rows, tile_keys;
   // If positive, every request is cut as a wide one, into this many parts that the kernel does not merge.
@@ -169,6 +193,8 @@ struct PlanParams : BandParams {
   int32_t num_sm;
   Rates rates;
   void* workspace;  // plan/workspace.h lays it out
+
+  ATOMATTN_HD bool has_token_keys() const { return has_spans || tree_words > 0; }
 };
 
 }  // namespace atomattn

@@ -10,8 +10,10 @@
 #endif
 
 #ifdef __CUDA_ARCH__
+#define ATOMATTN_UNROLL _Pragma("unroll")
 #define ATOMATTN_NO_UNROLL _Pragma("unroll 1")
 #else
+#define ATOMATTN_UNROLL
 #define ATOMATTN_NO_UNROLL
 #endif
 

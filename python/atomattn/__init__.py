@@ -8,7 +8,7 @@ from atomattn.deepspeed import build_atoms, flash_attn_by_atoms
 from atomattn.masks import PackedMask, pack_mask
 from atomattn.memory import estimate_memory
 from atomattn.merge import merge_states
-from atomattn.paged import Plan, plan
+from atomattn.paged import Plan, plan, plan_bytes
 from atomattn.profiling import profile
 from atomattn.serving import paged_attention
 from atomattn.training import attention, attention_backward, varlen_attention
@@ -29,6 +29,7 @@ __all__ = [
     "paged_attention",
     "params",
     "plan",
+    "plan_bytes",
     "profile",
     "reference",
     "select_backend",

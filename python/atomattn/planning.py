@@ -57,3 +57,9 @@ def read_chains(spec: PlanSpec, workspace: Tensor) -> list[list[_C.Atom]]:
     layout = _C.Workspace(params_of(spec, workspace))
     start = workspace[: layout.covered - layout.schedule].cpu()
     return _C.read_chains(start.data_ptr(), start.data_ptr() + layout.atoms - layout.schedule)  # type: ignore[no-any-return]
+
+
+def read_num_ctas(workspace: Tensor) -> int:
+    """The number of chains that start the launch. Waits for the GPU."""
+    start = workspace[:256].cpu()
+    return int(_C.Schedule(start.data_ptr()).num_ctas)

@@ -65,6 +65,8 @@ def paged_attention(
     """
     if not isinstance(plan, Plan):
         raise TypeError(f"plan must be a Plan from atomattn.plan, not {type(plan).__name__}")
+    if alibi_slopes is not None and plan.spec.tree_size:
+        raise ValueError("alibi_slopes must be None with a plan that has a tree_mask")
     spec, options = plan.spec, (plan.spec, plan.device, plan.backend)
     launch = None if tracing.is_traced(q) else _launches(options, q, k_cache, v_cache, out)
     if launch is None:

@@ -9,6 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from atomattn import layouts, masks, tracing
 from atomattn.backends import Attend, Differentiate, Offsets, Scoring, choice, torch_dense
+from atomattn.params import Band
 from atomattn.scoring import check_scoring, sink_gradients
 from atomattn.training_checks import Extras, Options, check_inputs, check_results
 
@@ -46,7 +47,7 @@ def _forward_launches(
     backend, sequences = check_inputs(options, q, k, v, extras)
     allocate = layouts.Allocator(q, last_size=v.shape[-1])
     prepare = choice.implementation(backend).prepare_attention
-    return prepare(options.band, q, k, v, allocate.meta, sequences, *_variants(q, extras)), allocate
+    return prepare(_band(options, extras), q, k, v, allocate.meta, sequences, *_variants(q, extras)), allocate
 
 
 @layouts.by_layout
@@ -67,7 +68,13 @@ def _backward_launches(
     if not (q.numel() and k.numel()):
         return _zero_gradients
     prepare = choice.implementation(backend).prepare_backward
-    return prepare(options.band, options.deterministic, sequences, *_variants(q, extras), grad_out, q, k, v, out)
+    return prepare(
+        _band(options, extras), options.deterministic, sequences, *_variants(q, extras), grad_out, q, k, v, out
+    )
+
+
+def _band(options: Options, extras: Extras) -> Band:
+    return options.band._replace(has_spans=extras.spans is not None)
 
 
 def _variants(q: Tensor, extras: Extras) -> tuple[Tensor | None, bool]:

@@ -53,7 +53,7 @@ static BackwardArgs with_lists(BackwardArgs args, const Destination& on) {
 template <int kArch, class Element, int kD, int kDv, class Passes>
 static void launch_backward(const BackwardParams& p, const Destination& on) {
   const auto args_of = [&](const Walk& walk, int pass) {
-    BackwardArgs args{p, walk, ScoreRule(p, walk.is_mirrored), p.h / p.h_k};
+    BackwardArgs args{p, walk, ScoreRule(p, walk), p.h / p.h_k};
     if (walk.draws) args.walk.draws = p.counters + pass;
     return args;
   };
@@ -127,12 +127,12 @@ template <class Config>
 struct OwnRows {
   Accumulator<Config::kD> grad_own;  // dK or dQ
   Accumulator<Config::kDv> grad_values;
-  Scores<RowsAsM> scores;
+  Scores<RowsAsM, Config::kOwnsKeys> scores;
   ByRow lse, deltas;
 
   CUTE_DEVICE void begin(const BackwardArgs& args, const Atom& atom, int first_row) {
     CUTE_UNROLL
-    for (int r = 0; r < 2; ++r) scores.keys[r] = Band::of(args.walk).visible(atom, row(atom, first_row, r));
+    for (int r = 0; r < 2; ++r) scores.keys[r] = visible_keys(args.walk, atom, row(atom, first_row, r));
     clear(grad_own);
     clear(grad_values);
   }

@@ -5,12 +5,6 @@
 
 namespace atomattn {
 
-struct Interval {
-  int begin, end;
-
-  ATOMATTN_HD int size() const { return end - begin; }
-};
-
 struct Band {
   int left, right;  // -1 is open
   int chunk;        // 0 is off
@@ -35,21 +29,46 @@ struct Band {
 
  private:
   // The part of `keys` that at least one of the tokens [first, last] sees. Token 0 has the position `origin`.
-  ATOMATTN_HD Interval visible(int64_t origin, int first, int last, Interval keys) const {
-    if (chunk > 0) keys = clip(chunk_start(origin, first), chunk_start(origin, last) + chunk, keys);
-    return clip(left < 0 ? keys.begin : origin + first - left, right < 0 ? keys.end : origin + last + right + 1, keys);
+  // As unsigned numbers, open sides are simply long, and nothing here overflows.
+  ATOMATTN_HD Interval visible(int origin, int first, int last, Interval keys) const {
+    uint32_t back = left, ahead = right;
+    if (chunk > 0) {
+      back = lesser(back, place_in_chunk(origin, first));
+      ahead = lesser(ahead, chunk - 1 - place_in_chunk(origin, last));
+    }
+    const uint32_t before = greater(origin + first - keys.begin, 0), after = greater(keys.end - 1 - (origin + last), 0);
+    const int begin = lesser(keys.begin + int(before - lesser(before, back)), keys.end);
+    return {begin, greater(keys.end - int(after - lesser(after, ahead)), begin)};
   }
 
-  // Chunks are aligned among the keys, which are a mirrored band's tokens. No key shares a negative position's chunk.
-  ATOMATTN_HD int64_t chunk_start(int64_t origin, int token) const {
-    const int64_t position = origin + token, among_keys = is_mirrored ? token : position;
-    return among_keys < 0 ? -chunk : position - uint32_t(among_keys) % uint32_t(chunk);
-  }
-
-  ATOMATTN_HD static Interval clip(int64_t begin, int64_t end, Interval keys) {
-    const int first = int(clamp<int64_t>(begin, keys.begin, keys.end));
-    return {first, int(clamp<int64_t>(end, first, keys.end))};
+  // Chunks are aligned among the keys, which are a mirrored band's tokens. A negative position counts as the last of
+  // its chunk, which holds no keys.
+  ATOMATTN_HD uint32_t place_in_chunk(int origin, int token) const {
+    const int among_keys = is_mirrored ? token : origin + token;
+    return uint32_t(among_keys < 0 ? chunk - 1 : among_keys) % uint32_t(chunk);
   }
 };
+
+// Which of its request's new keys each token sees as a node of a tree.
+struct TreeBits {
+  const uint32_t* bits;
+  int words;
+
+  ATOMATTN_HD const uint32_t* row(int token) const { return bits + int64_t(token) * words; }
+  ATOMATTN_HD static bool holds(uint32_t word, int node) { return word >> (node & 31) & 1; }
+};
+
+// The keys of an atom that one of its tokens sees. A plan may know them better than the band does.
+ATOMATTN_HD Interval visible_keys(const Walk& walk, const Atom& atom, int token) {
+  Interval keys = Band::of(walk).visible(atom, token);
+  if (__builtin_expect(atom.is_shared() | (walk.token_keys && !walk.is_mirrored), false)) {
+    keys = {atom.key_begin, atom.key_end};
+    if (!atom.is_shared()) {
+      const Interval own = walk.token_keys[atom.request.first_token + token];
+      keys = keys.clip(own.begin, own.end);
+    }
+  }
+  return keys;
+}
 
 }  // namespace atomattn

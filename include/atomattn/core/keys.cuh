@@ -30,7 +30,15 @@ CUTE_DEVICE void prefetch_pages(const ForwardArgs& args, const Atom& atom, int f
   }
 }
 
-// A prefetch covers 256 pages. After an atom's first, this renews it every 64.
+// The same for a shared atom's tokens, which its queries' addresses wait for.
+CUTE_DEVICE void prefetch_sharers(const ForwardArgs& args, const Atom& atom, int32_t& unused_shared) {
+  if (!atom.is_shared()) return;
+  CUTE_NO_UNROLL
+  for (int first = 0; first < atom.num_rows; first += 64)
+    cute::SM80_CP_ASYNC_CACHEALWAYS<int32_t>::copy(sharer_of(args, atom, first + 2 * lane_id()).token, unused_shared);
+}
+
+// A prefetch of pages covers 256. After an atom's first, this renews it every 64.
 class PagePrefetcher {
  public:
   // The loads have moved on by `step` keys, to `key`.

@@ -68,11 +68,10 @@ struct PartialRow {
  private:
   CUTE_DEVICE void add(const PartialRow& part) {
     const float weight = fast_exp2(part.stats.base - stats.base);
-    stats.sum += weight * part.stats.sum;
+    stats.sum = fmaf(weight, part.stats.sum, stats.sum);
     CUTE_UNROLL
     for (int i = 0; i < kPairs; ++i) {
-      pairs[i].x += weight * part.pairs[i].x;
-      pairs[i].y += weight * part.pairs[i].y;
+      pairs[i] = {fmaf(weight, part.pairs[i].x, pairs[i].x), fmaf(weight, part.pairs[i].y, pairs[i].y)};
     }
   }
 };
@@ -81,51 +80,115 @@ CUTE_DEVICE int partial_of(const Atom& atom, int part, int row) {
   return atom.first_partial + part * atom.num_rows + row;
 }
 
-// Publishes what this warp has stored, and tells whether the same warp of every other part has done so too.
-// The counter wraps to 0 with the last arrival, ready for the next launch.
-CUTE_DEVICE bool arrive_last(const ForwardParams& params, const Atom& atom, int warp) {
-  const uint32_t last = atom.num_parts - 1;
-  uint32_t before = 0;
-  __syncwarp();
-  if (lane_id() == 0) {
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                 : "=r"(before)
-                 : "l"(params.arrivals + atom.first_partial + warp), "r"(last)
-                 : "memory");
-  }
-  __syncwarp();
-  return uniform(before) == last;
+// Publishes what this warp has stored, and tells whether every other part has arrived too. A __syncwarp goes before and
+// after. The counter wraps to 0 with the last arrival, ready for the next launch.
+CUTE_DEVICE bool arrive(uint32_t* counter, uint32_t num_parts) {
+  uint32_t before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(num_parts - 1)
+               : "memory");
+  return before == num_parts - 1;
 }
 
-// Merges kRows rows from `first_row` on into the output. Loads go out kParts parts at a time, to share their latency.
-// The order is fixed, so the bits do not depend on which part came last.
-template <class Element, int kDv, int kRows, int kParts>
-CUTE_DEVICE void merge_parts(const ForwardArgs& args, const Atom& atom, int first_row) {
+// The same warp of each of an atom's parts has the same rows, so it counts for all of them.
+CUTE_DEVICE bool arrive_last(const ForwardParams& params, const Atom& atom, int warp) {
+  __syncwarp();
+  const bool is_last = lane_id() == 0 && arrive(params.arrivals + atom.first_partial + warp, atom.num_parts);
+  __syncwarp();
+  return uniform(is_last);
+}
+
+// The scratch rows of one row's parts.
+struct RowParts {
+  int first, stride, count;
+};
+
+// Loads go out kParts parts at a time, to share their latency. The order is fixed, so the bits do not depend on which
+// part came last. With kOneByOne they do not depend on kParts either.
+template <int kParts, bool kOneByOne, int kDv, int kRows>
+CUTE_DEVICE void merge_parts(const ForwardParams& params, const RowParts (&rows)[kRows],
+                             PartialRow<kDv> (&merged)[kRows]) {
   using Row = PartialRow<kDv>;
-  Row merged[kRows];
+  int most_parts = rows[0].count;
   CUTE_UNROLL
-  for (Row& row : merged) row = Row::empty();
-  const int first_partial = atom.first_partial, num_rows = atom.num_rows, num_parts = atom.num_parts,
-            column = Row::column(0);
+  for (int r = 0; r < kRows; ++r) merged[r] = Row::empty(), most_parts = max(most_parts, rows[r].count);
+  const int column = Row::column(0);
   CUTE_NO_UNROLL
-  for (int first_part = 0; first_part < num_parts; first_part += kParts) {
-    // Past the last row or part, that one is read again and given no weight. A branch would hold up the loads.
+  for (int first_part = 0; first_part < most_parts; first_part += kParts) {
+    // Past the last part, that one is read again and given no weight. A branch would hold up the loads.
     Row parts[kRows][kParts];
     CUTE_UNROLL
     for (int i = 0; i < kRows * kParts; ++i) {
-      const int row = min(first_row + i / kParts, num_rows - 1), part = first_part + i % kParts;
-      parts[i / kParts][i % kParts] =
-          Row::load_partial(args, first_partial + min(part, num_parts - 1) * num_rows + row, column);
+      const RowParts& row = rows[i / kParts];
+      const int part = min(first_part + i % kParts, row.count - 1);
+      parts[i / kParts][i % kParts] = Row::load_partial(params, row.first + part * row.stride, column);
     }
     CUTE_UNROLL
     for (int i = 0; i < kRows * kParts; ++i) {
-      if (first_part + i % kParts >= num_parts) parts[i / kParts][i % kParts].stats.base = -INFINITY;
+      Row& part = parts[i / kParts][i % kParts];
+      if (first_part + i % kParts >= rows[i / kParts].count) part.stats.base = -INFINITY;
+      if constexpr (kOneByOne) merged[i / kParts].absorb({part});
     }
-    CUTE_UNROLL
-    for (int r = 0; r < kRows; ++r) merged[r].absorb(parts[r]);
+    if constexpr (!kOneByOne) {
+      CUTE_UNROLL
+      for (int r = 0; r < kRows; ++r) merged[r].absorb(parts[r]);
+    }
   }
-  CUTE_UNROLL
-  for (int r = 0; r < kRows; ++r) merged[r].template store_output<Element>(args, place_of(args, atom, first_row + r));
 }
+
+// Merges an atom's parts for kRows rows from `first_row` on. Rows past its end stand in for its last.
+template <int kParts, int kDv, int kRows>
+CUTE_DEVICE void merge_atom_rows(const ForwardParams& params, const Atom& atom, int first_row,
+                                 PartialRow<kDv> (&merged)[kRows]) {
+  const int first_partial = atom.first_partial, num_rows = atom.num_rows, num_parts = atom.num_parts;
+  RowParts rows[kRows];
+  CUTE_UNROLL
+  for (int r = 0; r < kRows; ++r)
+    rows[r] = RowParts{first_partial + min(first_row + r, num_rows - 1), num_rows, num_parts};
+  merge_parts<kParts, false>(params, rows, merged);
+}
+
+// A row of an atom with sharers, one for each lane. Its parts come from atoms of both kinds, which hold different rows
+// beside it, so it has a counter of its own.
+struct SharedRow {
+  RowPlace place;
+  int first_partial, num_parts;
+
+  CUTE_DEVICE SharedRow(const ForwardArgs& args, const Atom& atom, int row, const Sharer& sharer)
+      : place(place_of(args, atom, row, sharer.token)),
+        first_partial(sharer.first_partial + place.head),
+        num_parts(sharer.num_parts) {}
+
+  // Returns the lanes whose rows are now complete.
+  CUTE_DEVICE uint32_t arrive_if(const ForwardParams& params, bool has_stored) const {
+    __syncwarp();
+    const bool is_last = has_stored && arrive(params.arrivals + first_partial, num_parts);
+    __syncwarp();
+    return __ballot_sync(kAllLanes, is_last);
+  }
+
+  // Merges the rows of those lanes into the output, kRows at a time.
+  template <class Element, int kDv, int kRows, int kParts>
+  CUTE_DEVICE void merge(const ForwardArgs& args, uint32_t lanes) const {
+    CUTE_NO_UNROLL
+    while (lanes) {
+      int owners[kRows];
+      RowParts rows[kRows];
+      CUTE_UNROLL
+      for (int r = 0; r < kRows; ++r, lanes &= lanes - 1) {
+        owners[r] = r == 0 || lanes ? __ffs(lanes) - 1 : owners[0];
+        rows[r] = {from_lane(first_partial, owners[r]), args.h, from_lane(num_parts, owners[r])};
+      }
+      PartialRow<kDv> merged[kRows];
+      merge_parts<kParts, true>(args, rows, merged);
+      CUTE_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const int token = from_lane(place.token, owners[r]), head = from_lane(place.head, owners[r]);
+        merged[r].template store_output<Element>(args, {0, token, head, token < args.total_q});
+      }
+    }
+  }
+};
 
 }  // namespace atomattn

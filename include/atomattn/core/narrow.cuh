@@ -201,33 +201,66 @@ class NarrowWarp {
   }
 };
 
-// After all warps have published, warp w combines rows w, w + kWarps, ... into the output or into the atom's partial.
+// The end of a narrow atom, once all warps have published. Warp w takes rows w, w + kWarps, and so on. A row's result
+// is the output, unless its request shares keys: then it is the row's last part.
 template <class Element, int kDv, int kWarps>
-CUTE_DEVICE void combine_warps(const ForwardArgs& args, const Atom& atom, const NarrowExchange<kDv, kWarps>& exchange,
-                               int warp) {
-  const NarrowTeams<kWarps> teams(atom.num_rows);
-  CUTE_NO_UNROLL
-  for (int row = warp; row < atom.num_rows; row += kWarps) {
-    PartialRow<kDv> merged = PartialRow<kDv>::empty(), members[kWarps];
-    CUTE_UNROLL
-    for (int member = 0; member < kWarps; ++member) {
-      members[member] = member < teams.warps_per_group ? exchange.load(teams.warp_of(row, member), row % 8) : merged;
-    }
-    merged.absorb(members);
-    if (atom.num_parts == 1) {
-      merged.template store_output<Element>(args, place_of(args, atom, row));
-    } else {
-      merged.store_partial(args, partial_of(atom, atom.part, row));
+class NarrowEnd {
+ public:
+  // Made when the atom starts, which hides the load.
+  CUTE_DEVICE NarrowEnd(const ForwardArgs& args, const Atom& atom, int warp)
+      : args_(args),
+        atom_(atom),
+        warp_(warp),
+        sharer_(atom.has_sharers() ? sharer_of(args, atom, lane_id()) : Sharer{}) {}
+
+  CUTE_DEVICE void combine_warps(const NarrowExchange<kDv, kWarps>& exchange) const {
+    const NarrowTeams<kWarps> teams(atom_.num_rows);
+    CUTE_NO_UNROLL
+    for (int row = warp_; row < atom_.num_rows; row += kWarps) {
+      PartialRow<kDv> merged = PartialRow<kDv>::empty(), members[kWarps];
+      CUTE_UNROLL
+      for (int member = 0; member < kWarps; ++member) {
+        members[member] = member < teams.warps_per_group ? exchange.load(teams.warp_of(row, member), row % 8) : merged;
+      }
+      merged.absorb(members);
+      if (atom_.num_parts == 1) {
+        store_result(merged, row);
+      } else {
+        merged.store_partial(args_, partial_of(atom_, atom_.part, row));
+      }
     }
   }
-}
 
-template <class Element, int kDv, int kWarps>
-CUTE_DEVICE void merge_narrow_if_last(const ForwardArgs& args, const Atom& atom, int warp) {
-  if (atom.num_parts == 1 || warp >= atom.num_rows || !arrive_last(args, atom, warp)) return;
-  CUTE_NO_UNROLL
-  for (int row = warp; row < atom.num_rows; row += kWarps)
-    merge_parts<Element, kDv, 1, kDv <= 128 ? 16 : 8>(args, atom, row);
-}
+  CUTE_DEVICE void merge_if_last() const {
+    constexpr int kMostParts = kDv <= 128 ? 16 : 8, kFewParts = 4;
+    if (warp_ >= atom_.num_rows) return;
+    if (atom_.num_parts > 1) {
+      if (!arrive_last(args_, atom_, warp_)) return;
+      CUTE_NO_UNROLL
+      for (int row = warp_; row < atom_.num_rows; row += kWarps) {
+        PartialRow<kDv> merged[1];
+        merge_atom_rows<kMostParts>(args_, atom_, row, merged);
+        store_result(merged[0], row);
+      }
+    }
+    if (!atom_.has_sharers()) return;
+    const SharedRow shared(args_, atom_, lane_id(), sharer_);
+    const uint32_t complete = shared.arrive_if(args_, lane_id() % kWarps == warp_ && lane_id() < atom_.num_rows);
+    uniform(shared.num_parts) <= kFewParts ? shared.merge<Element, kDv, 1, kFewParts>(args_, complete)
+                                           : shared.merge<Element, kDv, 1, kMostParts>(args_, complete);
+  }
+
+ private:
+  CUTE_DEVICE void store_result(const PartialRow<kDv>& result, int row) const {
+    const RowPlace place = place_of(args_, atom_, row);
+    if (!atom_.has_sharers()) return result.template store_output<Element>(args_, place);
+    result.store_partial(args_, from_lane(sharer_.first_partial + (sharer_.num_parts - 1) * args_.h, row) + place.head);
+  }
+
+  const ForwardArgs& args_;
+  const Atom& atom_;
+  const int warp_;
+  const Sharer sharer_;  // of the row with this lane's number
+};
 
 }  // namespace atomattn

@@ -60,21 +60,34 @@ CUTE_DEVICE void store_rows(const ForwardArgs& args, const Atom& atom, int first
 template <class Element, int kDv, int kRegisters, class Out>
 CUTE_DEVICE void store_part_and_merge_if_last(const ForwardArgs& args, const Atom& atom, int first_row, const Out& out,
                                               const RowStats (&stats)[2]) {
+  const bool is_shared = uniform(atom.is_shared());
+  const int lanes_row = first_row + lane_id() % 16;
+  const SharedRow shared(args, atom, lanes_row, is_shared ? sharer_of(args, atom, lanes_row) : Sharer{});
+  const int lanes_partial =
+      is_shared ? shared.first_partial + atom.part * args.h : partial_of(atom, atom.part, lanes_row);
   CUTE_UNROLL
   for (int r = 0; r < 2; ++r) {
-    const int row = first_row + RowsAsM::row(r), partial = partial_of(atom, atom.part, row);
-    if (row >= atom.num_rows) continue;
+    const int partial = from_lane(lanes_partial, RowsAsM::row(r));
+    if (first_row + RowsAsM::row(r) >= atom.num_rows) continue;
     if (RowsAsM::first_column() == 0) PartialRow<kDv>::stats_at(args, partial) = stats[r];
     float2* target = PartialRow<kDv>::pair_at(args, partial, RowsAsM::first_column());
     CUTE_UNROLL
     for (int i = 0; i < size<1>(out); i += 2) target[2 * i] = {out(r, i), out(r, i + 1)};
   }
-  if (!arrive_last(args, atom, first_row / 16)) return;
+
   // A merge is bound by latency, so it loads as much at once as the registers hold.
   constexpr int kRowsAtOnce = 4, kPartsAtOnce = (kRegisters - 56) * 4 / int(kRowsAtOnce * sizeof(PartialRow<kDv>)) - 1;
+  if (is_shared) {
+    const uint32_t complete = shared.arrive_if(args, lane_id() < 16 && lanes_row < atom.num_rows);
+    return shared.merge<Element, kDv, kRowsAtOnce, clamp(kPartsAtOnce - 1, 1, 4)>(args, complete);
+  }
+  if (!arrive_last(args, atom, first_row / 16)) return;
   CUTE_NO_UNROLL
   for (int row = first_row; row < min(first_row + 16, int(atom.num_rows)); row += kRowsAtOnce) {
-    merge_parts<Element, kDv, kRowsAtOnce, kPartsAtOnce>(args, atom, row);
+    PartialRow<kDv> merged[kRowsAtOnce];
+    merge_atom_rows<kPartsAtOnce>(args, atom, row, merged);
+    CUTE_UNROLL
+    for (int r = 0; r < kRowsAtOnce; ++r) merged[r].template store_output<Element>(args, place_of(args, atom, row + r));
   }
 }
 

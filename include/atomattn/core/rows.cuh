@@ -28,7 +28,7 @@ struct ForwardArgs : ForwardParams {
         by_group(h_h_k_ratio),
         by_page(greater(page_size, 1)),
         by_alignment(key_alignment),
-        rule(params, false),
+        rule(params, params),
         out_scale(rule.dropout.scale * variants.v_scale.on_host()),
         is_raw(kv_type != CacheType::like_q),
         widening(params),
@@ -71,10 +71,20 @@ CUTE_DEVICE RowPlace place_of(const ForwardArgs& args, const Atom& atom, int row
           row < atom.num_rows && token < args.total_q};
 }
 
+// For an atom that has sharers. Rows past its end stand in for its last.
+CUTE_DEVICE const Sharer& sharer_of(const ForwardArgs& args, const Atom& atom, int row) {
+  return args.sharers[atom.first_sharer + args.by_group.div(atom.first_row + min(row, atom.num_rows - 1))];
+}
+
+CUTE_DEVICE RowPlace place_of(const ForwardArgs& args, const Atom& atom, int row, int shared_token) {
+  return {0, shared_token, place_of(args, atom, row).head, row < atom.num_rows && shared_token < args.total_q};
+}
+
 // Null for a row past the atom's end.
 template <class Element>
 CUTE_DEVICE const Element* query_row(const ForwardArgs& args, const Atom& atom, int row) {
-  const RowPlace place = place_of(args, atom, row);
+  const RowPlace place =
+      atom.is_shared() ? place_of(args, atom, row, sharer_of(args, atom, row).token) : place_of(args, atom, row);
   return place.exists ? place.q<Element>(args) : nullptr;
 }
 
@@ -83,9 +93,11 @@ CUTE_DEVICE const Element* query_row(const ForwardArgs& args, const Atom& atom, 
 
 template <class View>
 CUTE_DEVICE RowIdentity identity_of(const ForwardArgs& args, const Atom& atom, int first_row, int r) {
-  const RowPlace place = place_of(args, atom, min(first_row + View::row(r), atom.num_rows - 1));
-  const int token = place.token - atom.request.first_token;
-  return {place.batch, place.head, place.token, atom.request.first_position + token};
+  const int row = min(first_row + View::row(r), atom.num_rows - 1);
+  const RowPlace place = place_of(args, atom, row);
+  const int position = atom.is_shared() ? sharer_of(args, atom, row).position
+                                        : atom.request.first_position + (place.token - atom.request.first_token);
+  return {place.batch, place.head, place.token, position};
 }
 
 template <class View>
@@ -94,7 +106,7 @@ CUTE_DEVICE Scores<View> scores_of(const ForwardArgs& args, const Atom& atom, in
   CUTE_UNROLL
   for (int r = 0; r < 2; ++r) {
     const int row = atom.first_row + min(first_row + View::row(r), atom.num_rows - 1);
-    scores.keys[r] = Band::of(args).visible(atom, args.by_group.div(row));
+    scores.keys[r] = visible_keys(args, atom, args.by_group.div(row));
   }
   return scores;
 }

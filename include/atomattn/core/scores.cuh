@@ -6,9 +6,10 @@
 
 namespace atomattn {
 
-// Sets the columns outside `keep` to -inf. A bit for each column lets one instruction set several predicates.
+// Sets to -inf the columns that are neither in `keep` nor in `extra`. A bit for each column lets one instruction set
+// several predicates.
 template <class View, class Row>
-CUTE_DEVICE void mask_row(Row&& row, Interval keep) {
+CUTE_DEVICE void mask_row(Row&& row, Interval keep, uint32_t extra) {
   const auto own_columns_below = [](int column) {
     const int shifted = column - View::first_column();
     return (shifted >> 3) * View::kRun + min(shifted & 7, View::kRun);
@@ -17,7 +18,7 @@ CUTE_DEVICE void mask_row(Row&& row, Interval keep) {
   const int begin = own_columns_below(keep.begin), end = own_columns_below(keep.end);
   CUTE_UNROLL
   for (int first = 0; first < size(row); first += 32) {
-    const uint32_t kept = low_bits(end - first) & ~low_bits(begin - first);
+    const uint32_t kept = (low_bits(end - first) & ~low_bits(begin - first)) | extra;
     CUTE_UNROLL
     for (int column = first; column < lesser<int>(first + 32, size(row)); ++column) {
       if (!(kept & 1u << (column - first))) row(column) = -INFINITY;
@@ -30,7 +31,7 @@ struct DoNothing {
 };
 
 // The scores of a thread's two rows.
-template <class View>
+template <class View, bool kIsMirrored = false>
 struct Scores {
   Interval keys[2];
 
@@ -55,8 +56,17 @@ struct Scores {
       varied.add_and_hide<View>(products, first_key, entry, identify);
       if (!__any_sync(kAllLanes, is_cut())) return first_key;
     }
+    uint32_t extra[2] = {};
+    if (__builtin_expect(rule.extra_keys.is_on, false)) {
+      CUTE_UNROLL
+      for (int r = 0; r < 2; ++r) {
+        extra[r] = reread(rule).extra_keys.find<View, decltype(size<1>(scores))::value, kIsMirrored>(
+            reread(atom), identify(r).token, first_key);
+      }
+    }
     CUTE_UNROLL
-    for (int r = 0; r < 2; ++r) mask_row<View>(scores(r, _), {keys[r].begin - first_key, keys[r].end - first_key});
+    for (int r = 0; r < 2; ++r)
+      mask_row<View>(scores(r, _), {keys[r].begin - first_key, keys[r].end - first_key}, extra[r]);
     return first_key;
   }
 };

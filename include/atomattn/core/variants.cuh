@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "atomattn/core/dropout.cuh"
+#include "atomattn/core/extra_keys.cuh"
 #include "atomattn/mask/list_tiles.cuh"
 
 namespace atomattn {
@@ -45,14 +46,16 @@ struct ScoreRule {
   MaskSide mask;
   KeyLists lists;
   Dropout dropout;
+  ExtraKeys extra_keys;
 
   template <class Params>
-  ScoreRule(const Params& params, bool is_mirrored)
+  ScoreRule(const Params& params, const Walk& walk)
       : is_capped(params.variants.softcap > 0),
         k_scale(params.variants.k_scale),
         slopes(params.variants.alibi_slopes_ptr),
-        mask(params.mask, is_mirrored),
-        dropout(params.variants) {
+        mask(params.mask, walk.is_mirrored),
+        dropout(params.variants),
+        extra_keys(walk) {
     const float softcap = params.variants.softcap, scale = params.scale_softmax_log2 * k_scale.on_host();
     const bool adds = slopes || mask.type != MaskType::boolean;
     const bool folds = adds ? scale > 0x1p-40f && scale < 0x1p40f : scale > 0;

@@ -45,6 +45,7 @@ ATOMATTN_HD Atom dense_atom(const Walk& params, int index) {
     keys = tiles.keys(tile);
   }
   Atom atom = tiles.atom(tile, keys, kv_head, part, parts);
+  atom.narrow = tiles.num_rows() <= kNarrowRows;
   if (parts > 1) atom.first_partial = (head * count + tile) * parts * params.partial_stride;
   return atom;
 }

@@ -1,13 +1,24 @@
 // The planner: per-element functions between scans. A team runs them, on the GPU or on the host.
 //
 //   team.for_each(n, f)       calls f(0) ... f(n - 1) in any order
+//   team.start(n, f)          does the same beside the next of the other steps, or team.wait()
+//   team.any(n, f)            is for_each, and tells whether any call returned true
 //   team.scan(n, f, before)   sets before[i] to the sum of f(0) ... f(i - 1), for every i up to and including n
-//   team.increment(counter)   returns the counter's old value
-//   team.ranks                kRanks + 1 counters
+//
+// Inside those functions, ints that several of them change take these atomic steps:
+//
+//   team.add(x, n)            returns the old value
+//   team.lower(x, n)          and team.raise(x, n)
+//   team.claim(x, n)          sets x to n if it is kNone, and returns x
+//   team.peek(x)
+//
+// team.store(place, atom) is an assignment that suits the team's memory.
 #pragma once
 
 #include "atomattn/plan/narrow.h"
-#include "atomattn/plan/requests.h"
+#include "atomattn/plan/prefixes.h"
+#include "atomattn/plan/strategy.h"
+#include "atomattn/plan/token_keys.h"
 #include "atomattn/plan/wide.h"
 
 namespace atomattn::plan {
@@ -24,11 +35,14 @@ ATOMATTN_HD void fill_ones(uint8_t* begin, uint8_t* end) {
   }
 }
 
-ATOMATTN_HD void write_atom(const PlanParams& params, const Workspace& workspace, int place, const Atom& atom) {
-  workspace.atoms[place] = atom;
+// For an atom of one request.
+template <class Team>
+ATOMATTN_HD void write_atom(Team& team, const PlanParams& params, const Workspace& workspace, int place,
+                            const Atom& atom) {
+  team.store(workspace.atoms[place], atom);
   if (atom.part > 0) return;
   if (atom.num_parts > 1 && params.fixed_parts == 0) {
-    for (int warp = 0; warp < kMaxMathWarps; ++warp) workspace.arrivals[atom.first_partial + warp] = 0;
+    *reinterpret_cast<Arrivals*>(workspace.arrivals + atom.first_partial) = Arrivals{};
   }
   if (atom.kv_head == 0) {
     const int last = (atom.first_row + atom.num_rows - 1) / params.h_h_k_ratio;
@@ -37,66 +51,64 @@ ATOMATTN_HD void write_atom(const PlanParams& params, const Workspace& workspace
   }
 }
 
-#ifdef __CUDACC__
-#pragma nv_exec_check_disable
-#endif
+// Describes the batch's requests, and tells whether they differ from those of the last batch.
 template <class Team>
-ATOMATTN_HD void make_plan(Team& team, const PlanParams& params, const Workspace& workspace, const Batch& batch) {
-  const int num_requests = batch.num_requests;
-  const auto emit = [&](int place, const Atom& atom) { write_atom(params, workspace, place, atom); };
+ATOMATTN_HD bool describe_all(Team& team, const Context& c) {
+  const bool compares = c.batch.may_repeat;
+  const bool differs = team.any(c.batch.num_requests, [&](int index) {
+    const Request request = describe(c.params, c.batch, index);
+    const bool is_same = compares && request == c.workspace.last_requests[index];
+    c.requests[index] = {c.workspace.last_requests[index] = request};
+    return !is_same;
+  });
+  return differs || !compares || c.workspace.last_batch->num_requests != c.batch.num_requests;
+}
 
-  team.for_each(divide_up(params.max_tokens, 8), [&](int i) { reinterpret_cast<uint64_t*>(workspace.covered)[i] = 0; });
+template <class Team>
+ATOMATTN_HD void make_plan(Team& team, const Context& c) {
+  const PlanParams& params = c.params;
+  const Workspace& workspace = c.workspace;
+  const auto emit = [&](int place, const Atom& atom) { write_atom(team, params, workspace, place, atom); };
+
+  const bool differs = describe_all(team, c);
+  if (params.has_token_keys()) TokenKeys<Team>(team, c).prepare();
+  SharedAtoms shared{c, find_prefixes(team, c)};
+  const bool shares = shared.num_nodes > 0, is_plain = !shares && !params.has_token_keys();
+  if (!differs && is_plain && workspace.last_batch->is_plain) return;
+
+  team.start(divide_up(params.max_tokens, 8), [&](int i) { reinterpret_cast<uint64_t*>(workspace.covered)[i] = 0; });
   const auto measure = [&](int index) {
-    const Request request = workspace.requests[index] = describe(params, batch, index);
-    const int rows = request.num_tokens * params.h_h_k_ratio;
-    return rows == 0                                        ? Work{}
-           : rows <= kNarrowRows && params.fixed_parts == 0 ? narrow_work(params, request)
-                                                            : wide_work(params, request);
+    if (c.requests[index].num_tokens == 0) return Work{};
+    return c.is_narrow(c.requests[index]) ? narrow_work(c, index, shares ? shared.keys_of(index) : 0)
+                                          : wide_work(c, index);
   };
-  team.scan(num_requests, measure, workspace.work_before);
-  const Work work = workspace.work_before[num_requests];
-  const Strategy strategy = choose_strategy(params, workspace, work);
+  team.scan(c.batch.num_requests, measure, c.work_before);
 
-  const int narrow_ctas = strategy.round_segments * params.head_lanes;
+  if (shares) shared.choose_parts(team);
+  const int shared_atoms = shares ? shared.total().atoms : 0;
+  const int free_rows = (shares ? shared.first_partial() : workspace.partial_rows) - workspace.first_wide_partial;
+  const int max_partials = lesser(workspace.max_wide_partials, free_rows / params.tile_rows);
+  choose_strategy(team, c, shares ? shared.total() : SharedWork{}, max_partials);
+  const Strategy& strategy = c.totals->strategy;
 
-  int num_wide = 0;
-  if (work.wide_units > 0) {
-    // Split less until the partial results fit. Unsplit atoms always do.
-    for (int limit = strategy.wide_limit;; limit += 1 + limit / 8) {
-      team.scan(num_requests, [&](int i) { return count_wide(params, workspace, i, limit); }, workspace.wide_before);
-      if (int64_t(workspace.wide_before[num_requests].partial_pieces) * params.h_k <= workspace.max_wide_partials)
-        break;
-    }
-    const int num_pieces = workspace.wide_before[num_requests].pieces;
-    num_wide = num_pieces * params.h_k;
-
-    // A counting sort by rank.
-    const WideAtoms wide{params, workspace, num_requests, greater(1, params.num_sm - narrow_ctas)};
-    team.for_each(kRanks, [&](int rank) { team.ranks[rank] = 0; });
-    // One copy of the code, so that both passes round a rank alike.
-    ATOMATTN_NO_UNROLL
-    for (int writes = 0; writes < 2; ++writes) {
-      if (writes) team.scan(kRanks, [&](int rank) { return team.ranks[rank]; }, team.ranks);
-      team.for_each(num_pieces, [&](int piece) {
-        wide.for_each_head(piece, [&](const Atom& atom, int rank) {
-          const int place = team.increment(team.ranks[rank]);
-          if (writes) emit(narrow_ctas + place, atom);
-        });
-      });
-    }
+  // The atoms that start the launch come first: narrow ones, then shared ones, and then the other wide ones.
+  const int narrow_ctas = strategy.starting_segments() * params.head_lanes;
+  NarrowLine line{c, strategy};
+  line.start_cutting(team);
+  if (shares) shared.emit(team, narrow_ctas);
+  int wide_end = narrow_ctas + shared_atoms;
+  if (c.all_work().wide_units > 0) {
+    const WideAtoms wide{c, greater(1, params.num_sm - narrow_ctas)};
+    wide_end += wide.emit(team, max_partials, [&](int place, const Atom& atom) { emit(wide_end + place, atom); });
   }
+  line.num_wide_atoms = wide_end - narrow_ctas;
+  team.wait();
+  line.emit(team, emit);
 
-  const NarrowLine line{params, workspace, strategy, num_requests, num_wide};
-  const int num_segments = line.num_segments();
-  if (num_segments > 0) {
-    team.for_each(num_segments + 1, [&](int segment) { workspace.cuts[segment] = line.cut(segment); });
-    team.for_each(num_segments + line.num_units(), [&](int index) { line.emit_atoms(index, emit); });
-  }
-
-  team.for_each(1, [&](int) {
-    const int wide_end = narrow_ctas + num_wide, num_ctas = lesser(wide_end, params.num_sm);
-    *workspace.schedule = {
-        num_ctas, narrow_ctas, {wide_end, num_wide + num_segments * params.head_lanes, 0}, {num_ctas, wide_end, 0}};
+  team.start(1, [&](int) {
+    const int num_ctas = lesser(wide_end, params.num_sm), queue_end = line.segment_place(strategy.num_segments());
+    *workspace.schedule = {num_ctas, narrow_ctas, {wide_end, queue_end, 0}, {num_ctas, wide_end, 0}};
+    *workspace.last_batch = {c.batch.num_requests, is_plain};
   });
 }
 

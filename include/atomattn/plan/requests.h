@@ -30,7 +30,7 @@ ATOMATTN_HD Request describe(const PlanParams& params, const Batch& batch, int i
     request.first_page = reinterpret_cast<intptr_t>(atom.block_idx_list) / sizeof(int32_t);
     const int64_t capacity = clamp<int64_t>(int64_t(atom.kv_blocks) * params.page_size, 0, kMaxLength);
     request.num_keys = atom.block_idx_list ? int(clamp<int64_t>(atom.total_extent, 0, capacity)) : 0;
-    request.first_position = atom.global_q_idx;
+    request.first_position = clamp(atom.global_q_idx, -kMaxLength, kMaxLength);
     return request;
   }
   place_tokens(request, batch.cu_seqlens_q[index], batch.cu_seqlens_q[index + 1], params.max_tokens);
@@ -46,17 +46,20 @@ ATOMATTN_HD Request describe(const PlanParams& params, const Batch& batch, int i
   return request;
 }
 
+// An id that no int32 holds is outside every cache.
+ATOMATTN_HD int32_t page_at(const Batch& batch, int index, int column) {
+  const int64_t page =
+      batch.block_table.at_offset(index * batch.block_table_row_stride + column * batch.block_table.stride);
+  return page == int32_t(page) ? int32_t(page) : -1;
+}
+
 // The plan keeps its own copy of the table, so that captured graphs find it at one address.
 // Copies the used entries among the columns first, first + step, ... below `end` of one row.
 ATOMATTN_HD void copy_pages(const PlanParams& params, const Workspace& workspace, const Batch& batch, int index,
                             int first, int end, int step) {
   end = lesser(end, divide_up(num_paged_keys(params, batch, index), params.page_size));
   int32_t* pages = workspace.block_table + int64_t(index) * params.max_columns;
-  for (int column = first; column < end; column += step) {
-    const int64_t page =
-        batch.block_table.at_offset(index * batch.block_table_row_stride + column * batch.block_table.stride);
-    pages[column] = page == int32_t(page) ? int32_t(page) : -1;
-  }
+  for (int column = first; column < end; column += step) pages[column] = page_at(batch, index, column);
 }
 
 }  // namespace atomattn::plan

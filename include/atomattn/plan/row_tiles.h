@@ -5,15 +5,32 @@
 
 namespace atomattn::plan {
 
+// Where the keys lie that a request's tokens see beyond the band: from `begin` to `end` keys after a token's position,
+// and never before `first_key`.
+struct Reach {
+  int32_t begin = 0, end = 0, first_key = kMaxLength;
+};
+
+// One of `parts` ranges of `keys`, which fill `tiles` tiles from `origin` on.
+ATOMATTN_HD Interval part_of(Interval keys, int origin, int tile_keys, int tiles, int part, int parts) {
+  const int whole = tiles / parts, rest = tiles % parts;
+  const auto start_of = [&](int p) {
+    return clamp(origin + (whole * p + rest * p / parts) * tile_keys, keys.begin, keys.end);
+  };
+  return {start_of(part), start_of(part + 1)};
+}
+
 struct RowTiles {
   const Request& request;
+  Reach reach;
   Band band;
   int group, tile_rows, tile_keys;
   int key_alignment;  // of a row tile's first key tile
 
   template <class Params>
-  ATOMATTN_HD RowTiles(const Params& params, const Request& request)
+  ATOMATTN_HD RowTiles(const Params& params, const Request& request, Reach reach = {})
       : request(request),
+        reach(reach),
         band(Band::of(params)),
         group(params.h_h_k_ratio),
         tile_rows(params.tile_rows),
@@ -29,7 +46,15 @@ struct RowTiles {
 
   ATOMATTN_HD Interval keys(int tile) const {
     const int first = tile * tile_rows, last = first + rows(tile) - 1;
-    return band.visible(request, first / group, last / group);
+    return keys_of_tokens(first / group, last / group);
+  }
+
+  ATOMATTN_HD Interval keys_of_tokens(int first, int last) const {
+    const Interval in_band = band.visible(request, first, last);
+    if (reach.first_key == kMaxLength) return in_band;
+    const int64_t origin = request.first_position;
+    return in_band.hull(
+        Interval{reach.first_key, request.num_keys}.clip(origin + first + reach.begin, origin + last + reach.end));
   }
 
   ATOMATTN_HD int key_tiles(Interval keys) const {
@@ -42,18 +67,10 @@ struct RowTiles {
   }
 
   ATOMATTN_HD Atom atom(int tile, Interval all, int kv_head, int part, int num_parts) const {
-    Atom atom{request, tile * tile_rows, int16_t(rows(tile)), int16_t(kv_head), all.begin, all.end, part, num_parts,
-              0,       kNoAtom};
-    if (num_parts > 1) {
-      const int origin = all.begin - all.begin % key_alignment;
-      const int whole = key_tiles(all) / num_parts, rest = key_tiles(all) % num_parts;
-      const auto start_of = [&](int p) {
-        return clamp(origin + (whole * p + rest * p / num_parts) * tile_keys, all.begin, all.end);
-      };
-      atom.key_begin = start_of(part);
-      atom.key_end = start_of(part + 1);
-    }
-    return atom;
+    const int origin = all.begin - all.begin % key_alignment;
+    const Interval own = num_parts > 1 ? part_of(all, origin, tile_keys, key_tiles(all), part, num_parts) : all;
+    return {request,   tile * tile_rows, uint8_t(rows(tile)), /*narrow=*/false,   int16_t(kv_head),
+            own.begin, own.end,          int16_t(part),       int16_t(num_parts), /*first_partial=*/0};
   }
 };
 

@@ -3,104 +3,119 @@
 
 #include <cstddef>
 
-#include "atomattn/params.h"
+#include "atomattn/plan/records.h"
 
 namespace atomattn::plan {
 
-// The work in a run of requests. Requests are summed with a scan, so each knows the work before it.
-struct Work {
-  int64_t narrow_length;  // narrow requests, laid end to end: keys, plus a fixed cost for each atom
-  int64_t wide_units;     // row tiles times KV heads
-  float wide_cost;        // in key tiles
-  int32_t narrow_requests;
-  int32_t longest_narrow;  // keys
-  int32_t longest_wide;    // key tiles
-  int32_t wide_grain;      // key tiles; the largest of the requests' shortest row tiles
-
-  ATOMATTN_HD friend Work operator+(const Work& a, const Work& b) {
-    return {a.narrow_length + b.narrow_length,
-            a.wide_units + b.wide_units,
-            a.wide_cost + b.wide_cost,
-            a.narrow_requests + b.narrow_requests,
-            greater(a.longest_narrow, b.longest_narrow),
-            greater(a.longest_wide, b.longest_wide),
-            greater(a.wide_grain, b.wide_grain)};
-  }
-};
-
-// The wide atoms of a run of requests for each KV head, and those among them that write partial results.
-struct WideCount {
-  int32_t pieces, partial_pieces;
-
-  ATOMATTN_HD friend WideCount operator+(const WideCount& a, const WideCount& b) {
-    return {a.pieces + b.pieces, a.partial_pieces + b.partial_pieces};
-  }
-};
-
-inline constexpr int kMaxRounds = 4;          // narrow segments for each SM
 inline constexpr int kWidePartialsPerSm = 4;  // wide atoms that may write partial results
-inline constexpr int kRanks = 1535;           // buckets of the sort that orders wide atoms
 inline constexpr int kMaxMathWarps = 12;      // each counts its own rows' arrivals
+inline constexpr int kLeastSharedKeys = 256;  // fewer come from L2 about as fast as a merge takes
+inline constexpr int kMaxSharedRows = 1 << 17;
+
+// The counters of a split atom's rows. Its first partial row is a multiple of four.
+struct alignas(16) Arrivals {
+  uint32_t by_warp[kMaxMathWarps];
+};
+
+// What Plan.update_if_changed compares a batch with.
+struct LastBatch {
+  int32_t num_requests;
+  bool is_plain;  // whether the plan follows from its requests alone
+};
 
 struct Workspace {
-  int max_wide_units, max_wide_partials, max_segments, max_atoms;
-  int narrow_partial_stride;  // rows
-  int first_wide_partial;     // the narrow partial rows come first
+  int max_wide_units, max_wide_partials, max_shared_atoms, max_segments, max_atoms;
+
+  // The rows for partial results: first those of narrow atoms, then those of wide ones, and last the sharers' slots.
+  // The last two kinds compete for the same rows.
+  int narrow_partial_stride, first_wide_partial, partial_rows;
 
   // Read or written by the attention kernel.
   Schedule* schedule;
   Atom* atoms;
   uint8_t* covered;
   int32_t* block_table;
+  Interval* token_keys;
+  uint32_t* tree_bits;
+  Sharer* sharers;
   uint32_t* arrivals;
   float *partial_stats, *partial_out;
 
   // The planner's own.
-  Request* requests;
-  Work* work_before;
-  WideCount* wide_before;
-  int64_t* cuts;
+  int32_t* depths;
+  LastBatch* last_batch;
+  Request* last_requests;
+  char* records;
 
   size_t bytes = 0;
 
   explicit Workspace(const PlanParams& params) : base_(reinterpret_cast<uintptr_t>(params.workspace)) {
-    const int64_t rows = int64_t(params.max_tokens) * params.h_h_k_ratio;
+    const int64_t rows = int64_t(params.max_tokens) * params.h_h_k_ratio, heads = params.h_k * params.h_h_k_ratio;
+    const int64_t units = int64_t(params.max_requests) * params.h_k;
     // Small capacities need little scratch memory. DeepSpeed's atoms state none for their keys.
     const int64_t keys = !params.is_paged     ? params.page_size
                          : params.max_columns ? int64_t(params.max_columns) * params.page_size
                                               : kMaxLength;
     const int64_t key_tiles = lesser<int64_t>(keys, kMaxLength) / params.tile_keys + 1;
-    max_segments =
-        params.head_lanes * int(clamp<int64_t>(2 * key_tiles * lesser(params.max_requests * params.h_k, params.num_sm),
-                                               1, kMaxRounds * params.num_sm / params.head_lanes));
+    max_segments = params.head_lanes * int(clamp<int64_t>(2 * key_tiles * lesser<int64_t>(units, params.num_sm), 1,
+                                                          kMaxRounds * params.num_sm / params.head_lanes));
     const bool merges = params.fixed_parts == 0, has_wide = rows > kNarrowRows || !merges;
     // Twice the rows: one bad offset can make requests overlap, and must not crowd out the others.
     max_wide_units = has_wide ? int(params.h_k * (2 * rows / params.tile_rows + params.max_requests)) : 0;
     max_wide_partials =
         merges ? int(lesser<int64_t>(kWidePartialsPerSm * params.num_sm, max_wide_units * (key_tiles - 1))) : 0;
-    max_atoms = params.num_sm + max_wide_units * greater(params.fixed_parts, 1) + max_wide_partials + max_segments +
-                params.max_requests * params.h_k;
-    narrow_partial_stride = int(clamp<int64_t>(rows, kMaxMathWarps, kNarrowRows));
-    first_wide_partial = merges * 2 * max_segments * narrow_partial_stride;
-    const size_t partial_rows = first_wide_partial + size_t(max_wide_partials) * params.tile_rows;
+    int64_t wide_rows = max_wide_partials * params.tile_rows;
 
+    const bool can_share = params.shares_prefixes && merges && params.max_columns > 0 && params.max_requests > 1 &&
+                           keys > kLeastSharedKeys && params.h_h_k_ratio <= kNarrowRows;
+    const int split_shared_atoms = int(lesser<int64_t>(2 * params.num_sm, units * key_tiles));
+    max_shared_atoms = can_share ? int(2 * units) + split_shared_atoms : 0;
+    if (can_share) {
+      // Every decode can share at least one part.
+      wide_rows = greater(wide_rows, split_shared_atoms * lesser<int64_t>(rows, params.tile_rows)) +
+                  2 * lesser<int64_t>(params.max_requests * heads, kMaxSharedRows);
+    }
+
+    max_atoms = params.num_sm + max_wide_units * greater(params.fixed_parts, 1) + max_wide_partials + max_shared_atoms +
+                max_segments + int(units);
+    narrow_partial_stride = int(clamp<int64_t>(round_up(rows, 4), kMaxMathWarps, kNarrowRows));
+    first_wide_partial = merges * 2 * max_segments * narrow_partial_stride;
+    partial_rows = first_wide_partial + int(wide_rows);
+
+    const size_t tree_tokens = params.tree_words > 0 ? params.max_tokens : 0;
     take(schedule, 1);
     take(atoms, max_atoms);
     take(covered, params.max_tokens);
     take(block_table, size_t(params.max_requests) * params.max_columns);
+    take(token_keys, params.has_spans && params.is_mirrored ? params.page_size
+                     : params.has_spans                     ? params.max_tokens
+                                                            : tree_tokens);
+    take(tree_bits, tree_tokens * params.tree_words);
+    take(sharers, can_share ? max_slots(params) : 0);
     take(arrivals, partial_rows);
-    take(partial_stats, 2 * partial_rows);
-    take(partial_out, partial_rows * params.dv_rounded);
-    bytes += round_up(place_own_arrays(reinterpret_cast<char*>(base_ + bytes), params.max_requests), 256);
+    take(partial_stats, 2 * size_t(partial_rows));
+    take(partial_out, size_t(partial_rows) * params.dv_rounded);
+    take(depths, tree_tokens);
+    take(last_batch, 1);
+    take(last_requests, params.max_requests);
+    take(records, record_bytes(params, params.max_requests));
   }
 
-  // Returns their size.
-  ATOMATTN_HD size_t place_own_arrays(char* start, int num_requests) {
-    requests = reinterpret_cast<Request*>(start);
-    work_before = reinterpret_cast<Work*>(requests + num_requests);
-    wide_before = reinterpret_cast<WideCount*>(work_before + num_requests + 1);
-    cuts = reinterpret_cast<int64_t*>(wide_before + num_requests + 1);
-    return reinterpret_cast<char*>(cuts + max_segments + 1) - start;
+  ATOMATTN_HD bool can_share() const { return max_shared_atoms > 0; }
+
+  ATOMATTN_HD int max_slots(const PlanParams& params) const {
+    return (partial_rows - first_wide_partial) / (params.h_k * params.h_h_k_ratio);
+  }
+
+  ATOMATTN_HD Records records_at(char* start, const PlanParams& params, int num_requests) const {
+    Records placed;
+    placed.place(start, num_requests, max_segments, params.has_token_keys(), can_share());
+    return placed;
+  }
+
+  size_t record_bytes(const PlanParams& params, int num_requests) const {
+    return Records().place(reinterpret_cast<char*>(base_), num_requests, max_segments, params.has_token_keys(),
+                           can_share());
   }
 
  private:
@@ -111,6 +126,27 @@ struct Workspace {
   }
 
   uintptr_t base_;
+};
+
+// All that the planner's functions work on.
+struct Context : Records {
+  const PlanParams& params;
+  const Workspace& workspace;
+  const Batch& batch;
+
+  ATOMATTN_HD Context(const PlanParams& params, const Workspace& workspace, const Batch& batch, char* records)
+      : Records(workspace.records_at(records, params, batch.num_requests)),
+        params(params),
+        workspace(workspace),
+        batch(batch) {}
+
+  ATOMATTN_HD const Work& all_work() const { return work_before[batch.num_requests]; }
+
+  ATOMATTN_HD bool is_narrow(const Request& request) const {
+    return request.num_tokens * params.h_h_k_ratio <= kNarrowRows && params.fixed_parts == 0;
+  }
+
+  ATOMATTN_HD RowTiles row_tiles(int index) const { return {params, requests[index], requests[index].reach}; }
 };
 
 }  // namespace atomattn::plan

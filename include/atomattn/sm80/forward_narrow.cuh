@@ -79,10 +79,11 @@ CUTE_DEVICE void attend_slices(const ForwardArgs& args, const Atom& atom, Narrow
 template <class Element, int kD, int kDv>
 CUTE_DEVICE void run_narrow_atom(const ForwardArgs& args, const Atom& atom, NarrowTiles<Element, kD, kDv>& tiles,
                                  int warp, int32_t& unused) {
+  const NarrowEnd<Element, kDv, kWarps> end(args, atom, warp);
   args.is_raw ? attend_slices<true>(args, atom, tiles, warp, unused)
               : attend_slices<false>(args, atom, tiles, warp, unused);
-  combine_warps<Element>(args, atom, tiles.exchange(), warp);
-  merge_narrow_if_last<Element, kDv, kWarps>(args, atom, warp);
+  end.combine_warps(tiles.exchange());
+  end.merge_if_last();
 }
 
 }  // namespace atomattn::sm80

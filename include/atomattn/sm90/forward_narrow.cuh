@@ -53,11 +53,12 @@ CUTE_DEVICE void run_narrow_atom(const ForwardArgs& args, ForwardShared<Config>&
   // Once every warp has read its queries, their tile can hold the results.
   static_assert(sizeof(typename Exchange::Values) <= sizeof(rings.queries.slot()));
   const Exchange exchange{reinterpret_cast<typename Exchange::Values&>(rings.queries.slot()), shared.narrow_stats};
+  const NarrowEnd<Element, Config::kDv, kNarrowWarps> end(args, atom, warp);
   args.is_raw ? attend_slices<Config, true>(args, rings, exchange, warp, is_spare)
               : attend_slices<Config, false>(args, rings, exchange, warp, is_spare);
-  if (!is_spare) combine_warps<Element>(args, atom, exchange, warp);
+  if (!is_spare) end.combine_warps(exchange);
   rings.queries.release();
-  if (!is_spare) merge_narrow_if_last<Element, Config::kDv, kNarrowWarps>(args, atom, warp);
+  if (!is_spare) end.merge_if_last();
   rings.atoms.release();
 }
 

@@ -17,7 +17,7 @@ CUTE_DEVICE void load_queries(const ForwardArgs& args, const CUtensorMap& map, R
     const bool is_narrow = uniform(atom.is_narrow());
     auto& tile = rings.queries.wait_empty();
     Barrier& full = rings.queries.full();
-    if (args.rows_form_boxes && !is_narrow) {
+    if (args.rows_form_boxes && !is_narrow && !uniform(atom.has_sharers())) {
       // Rows past the atom's end may bring other tokens. Their results are dropped.
       const RowPlace corner = place_of(args, atom, 0);
       wait_for_tensors();
@@ -149,6 +149,7 @@ CUTE_DEVICE void produce(const ForwardArgs& args, const ForwardMaps& maps, Forwa
   const Rings<Config> rings(shared);
   if (warp == 0) {
     Scheduler(args, shared.atoms).run([&](const Atom& atom) {
+      prefetch_sharers(args, atom, shared.unused);
       prefetch_pages(args, atom, atom.key_begin, shared.unused);
     });
     clear_uncovered_output<typename Config::Element>(args);

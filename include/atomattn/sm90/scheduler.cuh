@@ -46,7 +46,7 @@ class Scheduler {
   CUTE_DEVICE void run(Prefetch prefetch) {
     walk_.atoms ? follow_plan(prefetch) : derive_atoms();
     Atom& stop = atoms_.wait_empty();
-    if (lane_id() == 0) stop.first_row = stop.num_rows = 0;
+    if (lane_id() == 0) stop.num_rows = 0, stop.narrow = true;
     publish();
     wait_for_tensors();
   }

@@ -47,7 +47,7 @@ def prepare_attention(
     ) -> None:
         workspace = q.new_empty(size, dtype=torch.uint8) if size else None
         if offsets is not None and workspace is not None:
-            planning.fill(spec, workspace, packed_batch(*_without_spans(offsets)))
+            planning.fill(spec, workspace, packed_batch(*offsets))
         launch(q, k, v, out, lse, workspace, scoring)
 
     return attend
@@ -125,7 +125,7 @@ def prepare_backward(
         gradients, workspace = [allocate() for allocate in allocators], lse.new_empty(size, dtype=torch.uint8)
         stream = torch._C._cuda_getCurrentRawStream(device)
         if offsets is not None:
-            for plan, sides in zip(plans, (_without_spans(offsets), _without_spans(offsets)[::-1]), strict=True):
+            for plan, sides in zip(plans, (offsets, (offsets[1], offsets[0], offsets[2])), strict=True):
                 if plan is not None:
                     placed = _C.PlanParams(plan)
                     placed.workspace += workspace.data_ptr() - STAND_IN_ADDRESS
@@ -182,12 +182,6 @@ def _aligned_for(band: Band, has_dropout: bool) -> Band:
 def _without_data(mask: Tensor | None) -> Tensor | None:
     """A prepared launch outlives the mask, and must not keep its memory."""
     return None if mask is None else torch.empty_strided(mask.shape, mask.stride(), dtype=mask.dtype, device="meta")
-
-
-def _without_spans(offsets: tuple[Tensor, Tensor, Tensor | None]) -> tuple[Tensor, Tensor]:
-    if offsets[2] is not None:
-        raise NotImplementedError("the cute backend takes no spans: use backend='torch'")
-    return offsets[:2]
 
 
 def _laid_out_like(model: Tensor, gradient: Tensor) -> Tensor:

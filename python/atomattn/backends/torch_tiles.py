@@ -35,6 +35,13 @@ class RowBand(NamedTuple):
             yield place, keys, (keys < self.begin) | (keys >= self.end)
 
 
+def in_whole_tiles(band: RowBand, k: Tensor, v: Tensor) -> tuple[RowBand, tuple[Tensor, Tensor]]:
+    """Pads a band's keys with hidden zeros, so that its tiles count from key 0."""
+    before, after = band.keys.start % TILE_KEYS, -band.keys.stop % TILE_KEYS
+    k, v = (torch.nn.functional.pad(x, (0, 0, before, after)) for x in (k, v))
+    return band._replace(keys=range(band.keys.start - before, band.keys.stop + after)), (k, v)
+
+
 def widen(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 

@@ -19,11 +19,13 @@ class Band(NamedTuple):
     chunk: int = 0
     key_alignment: int = 1  # of each atom's first key tile
     is_mirrored: bool = False
+    has_spans: bool = False
 
     def mirrored(self) -> "Band":
         """Which queries a key is seen by."""
         offset = None if self.offset is None else -self.offset
-        return Band(False, 0 if self.causal else self.right, self.left, offset, self.chunk, is_mirrored=True)
+        left = 0 if self.causal else self.right
+        return Band(False, left, self.left, offset, self.chunk, is_mirrored=True, has_spans=self.has_spans)
 
     def fill(self, params: _C.BandParams) -> None:
         params.is_causal, params.window_size_left, params.window_size_right = self.causal, self.left, self.right
@@ -49,6 +51,12 @@ def follow_plan(walk: _C.Walk, plan: _C.PlanParams) -> _C.Workspace:
     walk.is_paged, walk.num_sm = plan.is_paged, plan.num_sm
     walk.atoms, walk.num_atoms = workspace.atoms, workspace.max_atoms
     walk.schedule, walk.covered = workspace.schedule, workspace.covered
+    if plan.is_paged:
+        walk.sharers = workspace.sharers
+    if plan.has_spans or plan.tree_words:
+        walk.token_keys = workspace.token_keys
+    if plan.tree_words:
+        walk.tree_bits, walk.tree_words = workspace.tree_bits, plan.tree_words
     return workspace
 
 
