@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import torch
 import triton
+from batches import make_batch
 from problems import make_problem
 from triton.backends.compiler import GPUTarget
 
@@ -30,6 +31,11 @@ triton.runtime.driver.set_active(
 choice._obstacle = lambda *_: None
 
 variants = {"softcap": 9, "alibi_slopes": torch.ones(4), "sinks": torch.ones(4), "dropout_p": 0.1, "chunk": 99}
-dense = make_problem((1, 1024), "cpu", batch=1, sizes=(256, 256), with_grad_lse=True, mask=torch.ones(1024), **variants)
+variants["mask"] = torch.ones(1024, requires_grad=True)
+dense = make_problem((1, 1024), "cpu", batch=1, sizes=(256, 256), with_grad_lse=True, **variants)
 dense.differentiate(backend="triton")
 make_problem([(40, 40)], "cpu", dtype=torch.float32).differentiate(backend="triton")
+
+paged = make_batch([(1, 90)], "cpu", head_dim=512, tree_mask=torch.ones(1, 1, dtype=torch.bool))
+paged.k_cache = paged.v_cache = paged.k_cache.to(torch.float8_e4m3fn)
+paged.attend(paged.plan(backend="triton"), k_scale=torch.ones(2), sinks=torch.ones(8))

@@ -166,8 +166,9 @@ def test_paged_attention(batch, argument, spoil, word, after_good_call):
 
 @pytest.mark.cuda
 def test_kernels_refuse_float32():
+    batch = make_batch(REQUESTS, "cuda", dtype=torch.float32)
     with refusal("q", "dtype"):
-        make_batch(REQUESTS, "cuda", dtype=torch.float32).attend()
+        batch.attend(batch.plan(backend="cute"))
 
 
 @faults(

@@ -14,8 +14,8 @@ def flops(call):
 
 
 def test_profile_reports_each_call_inside_it(device):
-    dense = make_problem((300, 300), device, causal=True)
-    packed, paged = make_problem([(3, 10), (5, 7)], device), make_batch([(1, 90), (1, 30)], device)
+    dense = make_problem((300, 300), device, sizes=(128, 128), causal=True)
+    packed, paged = make_problem([(3, 10), (5, 7)], device, sizes=(128, 128)), make_batch([(1, 90), (1, 30)], device)
     dense.differentiate()
     with atomattn.profile() as stats:
         results = dense.differentiate()
@@ -27,7 +27,7 @@ def test_profile_reports_each_call_inside_it(device):
     assert [call.kind for call in calls] == ["forward", "backward", "forward", "paged"]
     assert {call.backend for call in calls} == {atomattn.select_backend(*dense.inputs).backend}
     causal_pairs = 2 * 4 * 300 * 301 // 2
-    expected = [256 * causal_pairs, 640 * causal_pairs, 256 * 4 * 65, 512 * 8 * 120]
+    expected = [512 * causal_pairs, 1280 * causal_pairs, 512 * 4 * 65, 512 * 8 * 120]
     assert list(map(flops, calls)) == pytest.approx(expected)
     assert decode.gigabytes_per_second * decode.milliseconds * 1e6 == pytest.approx(
         1024 * 120 + 2 * paged.q.nbytes + 64
@@ -65,8 +65,8 @@ def peak_memory(attend, problem, config):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["cute", "triton"])
 @pytest.mark.parametrize("config", [Config(), Config(differentiable=False)], ids=["training", "inference"])
 def test_estimates_agree_with_measurements(config, dtype, lengths):
-    problem = make_problem(lengths, "cuda", dtype=dtype, heads=(4, 4))
-    estimate = atomattn.estimate_memory(2, 4, lengths[0], 64, kv_length=lengths[1], dtype=dtype, config=config)
+    problem = make_problem(lengths, "cuda", dtype=dtype, heads=(4, 4), sizes=(128, 128))
+    estimate = atomattn.estimate_memory(2, 4, lengths[0], 128, kv_length=lengths[1], dtype=dtype, config=config)
     assert estimate.ours == pytest.approx(peak_memory(atomattn.Attention(config), problem, config), rel=0.02)
     plain = peak_memory(lambda q, k, v: (q @ k.mT * 0.125).softmax(-1) @ v, problem, config)
     assert estimate.plain == pytest.approx(plain, rel=0.1)

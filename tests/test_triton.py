@@ -9,10 +9,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from accuracy import assert_same_bits
+from accuracy import assert_accurate, assert_same_bits
+from batches import make_batch, share_pages
 from conftest import DEVICES
 from problems import KINDS, make_problem
+from test_plan_options import random_spans, random_trees
+from test_prefixes import shared_batch
+from variants import gradients_of
 from views import VIEWS
+
+import atomattn
+from atomattn import planning
 
 pytest.importorskip("triton")
 
@@ -42,7 +49,11 @@ def small_problem(lengths, device, **options):
     return make_problem(lengths, device, **defaults | options)
 
 
-def variants(device, heads):
+def small_batch(requests, device, **options):
+    return make_batch(requests, device, **{"dtype": torch.float32, "heads": (2, 1), "head_dim": 16} | options)
+
+
+def all_variants(device, heads):
     return {
         "softcap": 1.5,
         "alibi_slopes": torch.rand(heads, device=device) / 8,
@@ -74,12 +85,17 @@ class TestSmall:
         hidden = torch.rand(2, 9, 20, device=device) < 0.3
         hidden[:, 4] = True
         mask = ~hidden if kind == "bool" else torch.randn(hidden.shape, device=device).masked_fill(hidden, -math.inf)
-        check(small_problem((9, 20), device, mask=mask, **variants(device, 2)), SMALL)
+        check(small_problem((9, 20), device, mask=mask, **all_variants(device, 2)), SMALL)
+
+    @pytest.mark.parametrize("shape", [(2, 1, 5, 35), (2, 1, 35), (5, 1)], ids=str)
+    def test_gradient_of_a_mask(self, device, shape):
+        problem = small_problem((5, 35), device, batch=2, mask=torch.randn(shape, device=device), with_grad_lse=True)
+        assert_accurate(*(x.flatten(1) for x in gradients_of("mask", problem, backend="triton")))
 
     def test_packed_with_spans_and_padding(self, device):
         spans = torch.zeros(25, 2, dtype=torch.int64, device=device)
         spans[15:22] = torch.tensor([12, 19])
-        options = {"padding": (2, 2), "causal": True, "spans": spans, **variants(device, 2)}
+        options = {"padding": (2, 2), "causal": True, "spans": spans, **all_variants(device, 2)}
         check(small_problem([(1, 18), (0, 0), (20, 20)], device, **options), SMALL)
 
     @pytest.mark.parametrize("lengths", [(1, 530), [(1, 530)]], ids=["dense", "packed"])
@@ -91,6 +107,53 @@ class TestSmall:
         problem = small_problem((5, 9), device)
         q, k, v = (VIEWS[name](x) for name, x in zip(list(VIEWS)[3:], problem.inputs, strict=True))
         check(replace(problem, q=q, k=k, v=v, grad_out=problem.grad_out[..., :1].expand(-1, -1, -1, 16)))
+
+
+class TestPaged:
+    def check(self, batch, backend="triton:keys=128", **scoring):
+        plan = batch.plan(backend=backend)
+        batch.check(*batch.attend(plan, **scoring), **scoring)
+        return [atom for chain in planning.read_chains(plan.spec, plan.workspace) for atom in chain]
+
+    def test_mixed_batch_with_every_variant(self, device):
+        requests = [(1, 5000), (0, 0), (17, 40), (1, -1), (3, 9)]
+        batch = small_batch(requests, device, tokens=24, page_size=7, spans=random_spans(requests, device))
+        scoring = {name: x for name, x in all_variants(device, 2).items() if "dropout" not in name}
+        atoms = self.check(batch, "triton:keys=512" if device.type == "cpu" else "triton", **scoring)
+        assert {(atom.is_narrow, atom.num_parts > 1) for atom in atoms} >= {(True, True), (False, False)}
+
+    def test_trees_that_share_a_prompt(self, device):
+        requests = [(2, 20_000), *[(2, 16_400)] * (4 if device.type == "cpu" else 40)]
+        batch = small_batch(requests, device, tree_mask=random_trees(requests, 2, device))
+        share_pages(batch.block_table, [[("prompt", 1024)]] * len(requests))
+        atoms = self.check(batch, "triton:keys=512,rows=16" if device.type == "cpu" else "triton")
+        assert any(atom.is_shared for atom in atoms) and any(atom.is_narrow and atom.num_parts > 1 for atom in atoms)
+
+    @pytest.mark.parametrize("fp8", [torch.float8_e4m3fn, torch.float8_e5m2], ids=["e4m3", "e5m2"])
+    def test_fp8_cache(self, device, fp8):
+        batch = small_batch([(1, 70), (20, 20)], device, dtype=torch.float16, heads=(4, 2), window=(30, 0))
+        batch = replace(batch, k_cache=batch.k_cache.to(fp8), v_cache=batch.v_cache.to(fp8))
+        self.check(batch, k_scale=torch.tensor([0.5, 2.0], device=device), v_scale=3.0)
+
+    def test_out_may_be_q(self, device):
+        batch = small_batch([(2, 9)], device, head_dim=32)
+        out, plan = batch.q.clone(), batch.plan(backend="triton:columns=16")
+        batch.check(atomattn.paged_attention(out, batch.k_cache, batch.v_cache, plan, out=out))
+
+    @pytest.mark.cuda
+    @pytest.mark.parametrize(
+        ("dtype", "size"), [(torch.float32, 128), (torch.bfloat16, 512), (torch.float16, 100)], ids=str
+    )
+    def test_it_serves_a_default_plan(self, dtype, size):
+        batch = shared_batch(torch.device("cuda"), prefills=(40, 300), dtype=dtype, head_dim=size)
+        assert any(atom.is_shared for atom in self.check(batch, None))
+
+    @pytest.mark.cuda
+    def test_deepspeeds_atoms(self):
+        batch = make_batch([(1, 200), (150, 400)], "cuda", dtype=torch.float32)
+        atoms, out = atomattn.build_atoms([1, 150], [200, 400], batch.block_table, page_size=16), batch.q.clone()
+        atomattn.flash_attn_by_atoms(out, *batch.tensors, atoms, 128**-0.5, True)
+        batch.check(out)
 
 
 @pytest.mark.cuda
@@ -105,7 +168,7 @@ class TestOnCuda:
     @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
     @pytest.mark.parametrize("lengths", KINDS.values(), ids=KINDS)
     def test_variants(self, dtype, lengths):
-        options = {"window": (300, 20), "chunk": 500, "with_grad_lse": True, **variants("cuda", 4)}
+        options = {"window": (300, 20), "chunk": 500, "with_grad_lse": True, **all_variants("cuda", 4)}
         check(make_problem(lengths, "cuda", dtype=dtype, padding=(3, 5), **options))
 
     @pytest.mark.parametrize("size", [64, 128, 256, 512])

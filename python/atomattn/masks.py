@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from atomattn import backends, tracing
-from atomattn.backends import cute
+from atomattn import tracing
+from atomattn.backends import choice, cute
 
 _DTYPES = (torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -76,5 +76,5 @@ def _packable(mask: Tensor) -> Tensor:
 
 @tracing.op("pack_mask(Tensor mask) -> Tensor", lambda mask: cute.empty_packed_mask(_packable(mask)))
 def _pack(mask: Tensor) -> Tensor:
-    backends.choose(mask.device, "cute")
+    choice.select(mask.device, None, (8, 8), "cute")
     return cute.pack_mask(_packable(mask))

@@ -14,11 +14,13 @@ from atomattn.params import PlanSpec, paged_batch
 class Plan:
     """One step's atoms, and the scratch memory to run them. Made by `plan`; serves one stream at a time."""
 
-    def __init__(self, spec: PlanSpec, device: torch.device, backend: str) -> None:
-        self.spec, self.device, self.backend = spec, device, backend
+    def __init__(self, spec: PlanSpec, device: torch.device, backend: str | None) -> None:
+        # Unless a backend is named, each call's dtype has a say too.
+        self.spec, self.device, self.named_backend = spec, device, backend
+        self.backend = _expected_backend(spec, device, backend)
         # The spec as the ops take it. A list of symbolic ints cannot hold a bool.
         self.spec_fields = tuple(map(int, spec[1:]))
-        self.workspace = planning.new_workspace(spec, _home(device, backend))
+        self.workspace = planning.new_workspace(spec, _home(device, self.backend))
 
     def update(
         self,
@@ -118,7 +120,7 @@ def plan_bytes(max_requests: int, max_columns: int, device: torch.device | str, 
     """The memory that `plan` would take for a table of this shape and the same keywords. It allocates none."""
     device = torch.device(device)
     spec, backend = _check_options(max_requests, max_columns, device, **options)
-    return planning.workspace_bytes(spec, _home(device, backend))
+    return planning.workspace_bytes(spec, _home(device, _expected_backend(spec, device, backend)))
 
 
 def spec_of(fields: Sequence[int]) -> PlanSpec:
@@ -127,7 +129,12 @@ def spec_of(fields: Sequence[int]) -> PlanSpec:
 
 def _home(device: torch.device, backend: str) -> torch.device:
     """Where the planner runs."""
-    return device if backend == "cute" else torch.device("cpu")
+    return device if backend != "torch" and backends.choose(device) == "cute" else torch.device("cpu")
+
+
+def _expected_backend(spec: PlanSpec, device: torch.device, backend: str | None) -> str:
+    dtype = torch.float32 if spec.kv_element_bytes == 4 else None
+    return choice.select(device, dtype, (spec.head_dim, spec.head_dim_v), backend).backend
 
 
 def _check_options(
@@ -151,7 +158,7 @@ def _check_options(
     batch_invariant: bool = False,
     sm_margin: int = 0,
     backend: str | None = None,
-) -> tuple[PlanSpec, str]:
+) -> tuple[PlanSpec, str | None]:
     if kv_dtype is not None and not (isinstance(kv_dtype, torch.dtype) and kv_dtype.is_floating_point):
         raise TypeError(f"kv_dtype must be a floating-point dtype or None, not {kv_dtype!r}")
     tree_size = 0 if tree_mask is None else checks.tensor("tree_mask", tree_mask, "tokens", "nodes").shape[1]
@@ -183,7 +190,7 @@ def _check_options(
     planning.check_limits(spec)
     if sm_margin and device.type == "cuda":
         checks.whole("sm_margin", sm_margin, 0, torch.cuda.get_device_properties(device).multi_processor_count - 1)
-    return spec, choice.select(device, None, (spec.head_dim, spec.head_dim_v), backends.choose(device, backend)).backend
+    return spec, backend
 
 
 def _check_batch(cu_seqlens_q: Tensor, kv_lens: Tensor, block_table: Tensor, device: torch.device) -> tuple[int, int]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from atomattn import backends, checks, fp8, layouts, tracing
+from atomattn import checks, fp8, layouts, tracing
 from atomattn.backends import RunPlan, Scoring, choice
 from atomattn.paged import Plan, spec_of
 from atomattn.params import PlanSpec
@@ -67,7 +67,7 @@ def paged_attention(
         raise TypeError(f"plan must be a Plan from atomattn.plan, not {type(plan).__name__}")
     if alibi_slopes is not None and plan.spec.tree_size:
         raise ValueError("alibi_slopes must be None with a plan that has a tree_mask")
-    spec, options = plan.spec, (plan.spec, plan.device, plan.backend)
+    spec, options = plan.spec, (plan.spec, plan.device, plan.named_backend)
     launch = None if tracing.is_traced(q) else _launches(options, q, k_cache, v_cache, out)
     if launch is None:
         _check(options, q, k_cache, v_cache, out)
@@ -79,7 +79,9 @@ def paged_attention(
     lse = layouts.empty_lse(q) if return_lse else None
     if launch is None:
         scores = scale, softcap, alibi_slopes, sinks, *fp8.to_op_arguments(k_scale, v_scale)
-        torch.ops.atomattn.paged_attention(q, k_cache, v_cache, out, lse, plan.workspace, plan.spec_fields, *scores)
+        torch.ops.atomattn.paged_attention(
+            q, k_cache, v_cache, out, lse, plan.workspace, plan.spec_fields, plan.named_backend, *scores
+        )
     else:
         scoring = check_scoring(q, scale, softcap, alibi_slopes, sinks)
         if k_scale is not None or v_scale is not None:
@@ -94,12 +96,12 @@ def _with_scales(scoring: Scoring, cache: Tensor, k_scale: fp8.Scale, v_scale: f
     )
 
 
-_Options = tuple[PlanSpec, torch.device, str]
+_Options = tuple[PlanSpec, torch.device, str | None]
 
 
 def _check(options: _Options, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor | None) -> None:
-    spec, device, backend = options
-    backends.check_dtype(backend, "q", checks.tensor("q", q, "tokens", "heads", "head_size", device=device).dtype)
+    spec, device, _ = options
+    checks.tensor("q", q, "tokens", "heads", "head_size", device=device)
     tokens = checks.like("q", q, q, tokens=None, heads=spec.heads_q, head_size=spec.head_dim).shape[0]
     if tokens > spec.max_tokens:
         raise ValueError(f"q has {tokens} tokens, but the plan's max_tokens is {spec.max_tokens}")
@@ -114,8 +116,10 @@ def _check(options: _Options, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: 
 
 @layouts.by_layout
 def _launches(options: _Options, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor | None) -> RunPlan:
+    spec, device, backend = options
+    dtype = checks.tensor("q", q, "tokens", "heads", "head_size", device=device).dtype
+    backend = choice.select(device, dtype, (spec.head_dim, spec.head_dim_v), backend).backend
     _check(options, q, k_cache, v_cache, out)
-    spec, _, backend = options
     if out is None:
         out = torch.empty(q.shape[0], spec.heads_q, spec.head_dim_v, dtype=q.dtype, device="meta")
     prepare = choice.implementation(backend).prepare_plan
@@ -124,7 +128,7 @@ def _launches(options: _Options, q: Tensor, k_cache: Tensor, v_cache: Tensor, ou
 
 @tracing.op(
     "paged_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor(a!) out, Tensor(b!)? lse, Tensor(c!) workspace, "
-    "SymInt[] spec, float? scale, float? softcap, Tensor? alibi_slopes, Tensor? sinks, "
+    "SymInt[] spec, str? backend, float? scale, float? softcap, Tensor? alibi_slopes, Tensor? sinks, "
     f"{fp8.SCALES_SCHEMA}) -> ()"
 )
 def _attend(
@@ -135,8 +139,9 @@ def _attend(
     lse: Tensor | None,
     workspace: Tensor,
     spec: Sequence[int],
+    backend: str | None,
     *rest: Any,
 ) -> None:
-    options = spec_of(spec), q.device, "cute" if workspace.is_cuda else "torch"
+    options = spec_of(spec), q.device, backend
     launch, scoring = _launches(options, q, k, v, out), check_scoring(q, *rest[:4])
     launch(q, k, v, out, lse, workspace, _with_scales(scoring, k, *fp8.from_op_arguments(*rest[4:])))

@@ -8,7 +8,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from atomattn import checks, masks, training_ops
-from atomattn.backends import Gradients
+from atomattn.backends import Gradients, choice
 from atomattn.masks import PackedMask
 from atomattn.training_checks import Extras, Options, check_inputs, check_options
 
@@ -212,7 +212,7 @@ def _attend(
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(q.device.type):
         dtype = torch.get_autocast_dtype(q.device.type)
         q, k, v = (x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in (q, k, v))
-    if extras.mask is not None and extras.packed_mask is None and torch.is_grad_enabled() and q.dtype.itemsize == 2:
+    if extras.mask is not None and extras.packed_mask is None and torch.is_grad_enabled() and choice.suits_cute(q, v):
         extras = extras._replace(packed_mask=masks.pack(extras.mask, options.backend))  # Backward needs it too.
     result = training_ops.attend(q, k, v, extras, options, return_lse)
     return result if return_lse else result[0]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from atomattn import layouts, masks, tracing
-from atomattn.backends import Attend, Differentiate, Offsets, Scoring, choice, torch_dense
+from atomattn.backends import Attend, Differentiate, Offsets, Scoring, choice
 from atomattn.params import Band
 from atomattn.scoring import check_scoring, sink_gradients
 from atomattn.training_checks import Extras, Options, check_inputs, check_results
@@ -139,8 +139,9 @@ def _backward(*arguments: Any) -> list[Tensor]:
     gradients, (mask, sinks) = [dq, dk, dv], extras[:2]
     if for_mask:
         assert deltas is not None
-        band = Options(*options).band
-        gradients.append(torch_dense.mask_gradient(band, tensors, lse, deltas, scoring, mask.shape).to(mask.dtype))
+        named = Options(*options)
+        find = choice.mask_gradient(tensors[1], named.backend)
+        gradients.append(find(named.band, tensors, lse, deltas, scoring, mask.shape).to(mask.dtype))
     if for_sinks:
         assert deltas is not None and scoring.sinks is not None
         gradients.append(sink_gradients(scoring.sinks, lse, grad_lse, deltas).to(sinks.dtype))

@@ -1,4 +1,4 @@
-"""The choice of a backend: `cute` for CUDA tensors and `torch` for the rest, unless the caller names one."""
+"""What the backends take and return."""
 
 import functools
 from collections.abc import Callable
@@ -50,29 +50,15 @@ Differentiate = Callable[
     [tuple[Tensor, ...], Tensor, Tensor | None, Offsets, Scoring], tuple[Tensor, Tensor, Tensor, Tensor | None]
 ]
 
-_DTYPES = {
-    "cute": (torch.float16, torch.bfloat16),
-    "torch": (torch.float16, torch.bfloat16, torch.float32, torch.float64),
-}
 
-
-def choose(device: torch.device, name: str | None = None) -> str:
-    if name not in (None, *_DTYPES):
-        raise ValueError(f"backend must be one of {', '.join(_DTYPES)} or None, not {name!r}")
-    if name == "torch" or (name is None and device.type == "cpu"):
+def choose(device: torch.device) -> str:
+    """What runs the planner, `append_kv` and `merge_states`. For attention, see choice.py."""
+    if device.type == "cpu":
         return "torch"
     if device.type != "cuda":
-        raise ValueError(f"the cute backend needs tensors on a CUDA device, not {device}; backend='torch' takes any")
+        raise ValueError(f"the tensors must be on the CPU or a CUDA device, not {device}")
     _require_kernels(device)
     return "cute"
-
-
-def check_dtype(backend: str, name: str, dtype: torch.dtype) -> None:
-    if dtype.is_floating_point and dtype.itemsize == 1:
-        raise TypeError(f"{name} has the dtype {dtype}, but FP8 is not supported: use float16 or bfloat16")
-    if dtype not in _DTYPES[backend]:
-        allowed = " or ".join(map(str, _DTYPES[backend]))
-        raise TypeError(f"{name} must have the dtype {allowed} on the {backend} backend, not {dtype}")
 
 
 @functools.cache

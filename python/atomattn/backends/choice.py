@@ -133,17 +133,35 @@ def wrapped_by(wrap: Wrapper) -> Iterator[None]:
         layouts.forget_layouts()
 
 
+def mask_gradient(q: Tensor, backend: str | None) -> Callable[..., Tensor]:
+    """What finds a float mask's gradient. The cute kernels do not, so Triton serves them too if it can."""
+    is_torch = backend == "torch" or (backend is None and not q.is_cuda)
+    if is_torch or _obstacle("triton", q.device, q.dtype, (0, 0)):
+        return torch_dense.mask_gradient
+    from atomattn.backends.triton.mask_gradient import mask_gradient
+
+    return mask_gradient
+
+
+def suits_cute(q: Tensor, v: Tensor) -> bool:
+    return q.dtype in _DTYPES["cute"] and all(_is_cute_head_size(size) for size in q.shape[-1:] + v.shape[-1:])
+
+
+def _is_cute_head_size(size: int) -> bool:
+    return size % 8 == 0 and size <= MAX_CUTE_HEAD_DIM
+
+
 def _load(backend: str) -> Implementation:
     if backend == "cute":
         return Implementation(cute.prepare_attention, cute.prepare_backward, cute.prepare_plan)
     if backend == "torch":
         return Implementation(torch_dense.prepare_attention, torch_dense.prepare_backward, torch_plan.prepare_plan)
-    from atomattn.backends.triton import dense
+    from atomattn.backends.triton import dense, paged
 
     functions: tuple[Callable[..., object], ...] = (
         dense.prepare_attention,
         dense.prepare_backward,
-        torch_plan.prepare_plan,
+        paged.prepare_plan,
     )
     return Implementation._make(functools.partial(prepare, parse_overrides(backend)) for prepare in functions)
 
@@ -162,7 +180,7 @@ def _obstacle(
         return TypeError(f"q must have the dtype {' or '.join(map(str, _DTYPES[name]))}, not {dtype}{remark}")
     if is_interpreted and dtype == torch.bfloat16:
         return TypeError("its interpreter cannot multiply q of the dtype bfloat16")
-    if name == "cute" and any(size % 8 or size > MAX_CUTE_HEAD_DIM for size in head_dims):
+    if name == "cute" and not all(map(_is_cute_head_size, head_dims)):
         return ValueError(f"a head size must be a multiple of 8 and at most {MAX_CUTE_HEAD_DIM}, not {head_dims}")
     if name == "triton" and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
         return RuntimeError("this GPU is older than sm80")

@@ -13,7 +13,7 @@ from atomattn.backends import Attend, Differentiate, Offsets, Scoring
 from atomattn.backends.torch_tiles import RowBand, Rows, Softmax, keyless_lse, widen
 from atomattn.params import Band, walk
 
-TILE_ROWS = 256
+TILE_ROWS = 128
 
 
 def prepare_attention(band: Band, *_: object) -> Attend:
