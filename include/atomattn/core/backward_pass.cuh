@@ -162,8 +162,9 @@ struct OwnRows {
   // Turns S into P and dP into dS, in place, for the streamed rows from `listed_row` on. dP is not touched before
   // `await_gradients` returns, and `stats` is as query_stats gives it. Returns the first streamed row.
   template <class Products, class Stats, class Await>
-  CUTE_DEVICE int weigh(const BackwardArgs& args, const Atom& atom, int first_row, int listed_row, int streamed_head,
-                        Products& products, Products& gradients, const Stats& stats, Await await_gradients) const {
+  CUTE_DEVICE int weigh(const BackwardArgs& args, const Atom& atom, int first_row, ListedKey listed_row,
+                        int streamed_head, Products& products, Products& gradients, const Stats& stats,
+                        Await await_gradients) const {
     const auto identify = [&](int r) {
       const Atom& own = reread(atom);
       const int token = row(own, first_row, r);

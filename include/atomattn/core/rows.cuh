@@ -117,14 +117,14 @@ CUTE_DEVICE void drop_weights(const ForwardArgs& args, const Atom& atom, int fir
   uint32_t rows[2];
   CUTE_UNROLL
   for (int r = 0; r < 2; ++r) rows[r] = place_of(args, atom, first_row + View::row(r)).lse_index(args);
-  const int first_key = args.rule.lists.key_of(atom.request, listed_key);
+  const int first_key = listed_key + (args.rule.lists.look_up(atom.request, listed_key).entry & ~kEntryFlags);
   Dropout::drop_rounded(weights, args.rule.dropout.by_query<View, decltype(size(weights))::value>(rows, first_key));
 }
 
 // From products to scores, before softmax.
 template <class View, class Products>
 CUTE_DEVICE void apply_rule(const ForwardArgs& args, const Atom& atom, int first_row, const Scores<View>& scores,
-                            Products& products, int listed_key) {
+                            Products& products, ListedKey listed_key) {
   scores.apply(args.rule, atom, products, listed_key,
                [&](int r) { return identity_of<View>(reread(args), reread(atom), first_row, r); });
 }

@@ -36,11 +36,12 @@ struct Scores {
   Interval keys[2];
 
   // Most tiles are plain and wholly visible, and cost only the test. `identify(r)` gives a row's identity, and
-  // `after_cap(first_key)` runs unless the rule is plain. Returns the tile's first key, once it has been looked up.
+  // `after_cap(first_key)` runs if the rule is varied. Returns the tile's first key, once it has been looked up.
   template <class Fragment, class Identify, class AfterCap = DoNothing>
-  CUTE_DEVICE int apply(const ScoreRule& rule, const Atom& atom, Fragment& products, int first_key, Identify identify,
+  CUTE_DEVICE int apply(const ScoreRule& rule, const Atom& atom, Fragment& products, ListedKey tile, Identify identify,
                         AfterCap after_cap = {}) const {
     auto scores = View::view(products);
+    int first_key = tile.key;
     const auto is_cut = [&] {
       const int end_key = first_key + size<1>(scores) / View::kRun * 8;
       return first_key < max(keys[0].begin, keys[1].begin) || end_key > min(keys[0].end, keys[1].end);
@@ -48,12 +49,17 @@ struct Scores {
     if (__builtin_expect(!__any_sync(kAllLanes, is_cut() || !rule.is_plain), true)) return first_key;
 
     if (__builtin_expect(!rule.is_plain, false)) {
-      const ScoreRule& varied = reread(rule);
-      const int entry = varied.lists.entries ? uniform(varied.lists.entry_of(reread(atom).request, first_key)) : 0;
+      const int entry = tile.has_entry ? tile.entry : reread(rule).lists.look_up(reread(atom).request, first_key).entry;
       first_key += entry & ~kEntryFlags;
-      varied.scale_and_cap(products, reread(atom));
-      after_cap(first_key);
-      varied.add_and_hide<View>(products, first_key, entry, identify);
+      if (rule.is_varied) {
+        reread(rule).scale_and_cap(products, reread(atom));
+        after_cap(first_key);
+        reread(rule).add_biases<View>(products, reread(atom), first_key, entry & kBiased, identify);
+      }
+      if (__builtin_expect(entry & kHidden, false)) {
+        CUTE_UNROLL
+        for (int r = 0; r < 2; ++r) reread(rule).hide_masked<View>(scores(r, _), identify(r), first_key);
+      }
       if (!__any_sync(kAllLanes, is_cut())) return first_key;
     }
     uint32_t extra[2] = {};

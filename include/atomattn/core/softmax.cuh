@@ -79,13 +79,23 @@ class Softmax {
                                 float (&sums)[2]) const {
     auto pairs = cute::recast<uint32_t>(weights);
     sums[0] = sums[1] = -0.f;
+    float paced[2] = {scales[0], scales[1]}, earlier[2];
     CUTE_UNROLL
     for (int pair = 0; pair < size(pairs); ++pair) {
+      // Given the registers, ptxas leaves a long tile's additions for its end, which costs an eighth of the speed. So
+      // later weights seem to need the earlier sums, which are never negative.
+      if (size(pairs) > 20 && pair % 4 == 0) {
+        CUTE_UNROLL
+        for (int r = 0; r < 2; ++r) {
+          if (pair >= 8) paced[r] = copysignf(scales[r], earlier[r]);
+          earlier[r] = sums[r];
+        }
+      }
       float weight[2];
       CUTE_UNROLL
       for (int i = 0; i < 2; ++i) {
         const int r = View::row_of_element(2 * pair + i);
-        weight[i] = fast_exp2(fmaf(scores(2 * pair + i), scales[r], -rows_[r].base));
+        weight[i] = fast_exp2(fmaf(scores(2 * pair + i), paced[r], -rows_[r].base));
         sums[r] += weight[i];
       }
       pairs(pair) = pack<Element>(weight[0], weight[1]);

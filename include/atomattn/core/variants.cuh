@@ -37,6 +37,7 @@ struct RowIdentity {
 // How products become base-2 scores. Softmax folds a positive scale into its exponent for free, so scores stay in units
 // of `softmax_scale` until then, and a plain rule leaves nothing to do.
 struct ScoreRule {
+  int is_varied;  // by more than a boolean mask
   int is_plain, is_capped;
   float early_scale;  // to the argument of tanh; without a cap it is 1, unless softmax cannot take the scale
   float softmax_scale;
@@ -62,7 +63,8 @@ struct ScoreRule {
     early_scale = is_capped ? params.scale_softmax * k_scale.on_host() / softcap : folds ? 1.f : scale;
     softmax_scale = is_capped ? softcap * std::numbers::log2e_v<float> : folds ? scale : 1.f;
     per_nat = std::numbers::log2e_v<float> / softmax_scale;
-    is_plain = folds && !is_capped && !k_scale.ptr && !slopes && !mask.packed && !dropout.is_on;
+    is_varied = !folds || is_capped || k_scale.ptr || adds || dropout.is_on;
+    is_plain = !is_varied && !mask.packed;
   }
 
   template <class Fragment>
@@ -78,17 +80,22 @@ struct ScoreRule {
     }
   }
 
-  // For a tile with these MaskFlags.
   template <class View, class Fragment, class Identify>
-  CUTE_DEVICE void add_and_hide(Fragment& products, int first_key, uint32_t flags, Identify identify) const {
-    const auto for_each_row = [&](auto change) ATOMATTN_INLINE {
-      change(View::view(products)(0, _), identify(0));
-      change(View::view(products)(1, _), identify(1));
-    };
-    if (slopes) for_each_row([&](auto row, RowIdentity who) ATOMATTN_INLINE { add_alibi<View>(row, who, first_key); });
-    if (flags & kBiased) add_bias<View>(View::view(products), {identify(0), identify(1)}, first_key);
-    if (flags & kHidden)
-      for_each_row([&](auto row, RowIdentity who) ATOMATTN_INLINE { hide_masked<View>(row, who, first_key); });
+  CUTE_DEVICE void add_biases(Fragment& products, const Atom& atom, int first_key, bool has_mask_bias,
+                              Identify identify) const {
+    auto scores = View::view(products);
+    if (slopes) {
+      CUTE_UNROLL
+      for (int r = 0; r < 2; ++r) add_alibi<View>(scores(r, _), identify(r), first_key);
+    }
+    if (has_mask_bias) add_bias<View>(scores, {identify(0), identify(1)}, first_key, uniform(atom.request.num_keys));
+  }
+
+  template <class View, class Row>
+  CUTE_DEVICE void hide_masked(Row&& row, const RowIdentity& who, int first_key) const {
+    constexpr int kAlignment = decltype(size(row))::value / View::kRun % 4 ? 16 : 32;
+    const int64_t plane = mask.plane(who.batch, who.head);
+    hide_by_bits<View, kAlignment>(row, first_key, [&](int block) { return mask.word(plane, who.token, block); });
   }
 
  private:
@@ -103,7 +110,7 @@ struct ScoreRule {
   // Biases such as finfo.min swamp their scores, and all give the one lowest score. It is small enough for the LSE to
   // still count them, which backward needs in a row that has no other.
   template <class View, class Rows>
-  CUTE_DEVICE void add_bias(Rows&& rows, const RowIdentity (&who)[2], int first_key) const {
+  CUTE_DEVICE void add_bias(Rows&& rows, const RowIdentity (&who)[2], int first_key, int num_keys) const {
     const int size_of = mask.type == MaskType::float32 ? 4 : 2, own_key = first_key + View::first_column();
     const auto biases_of = [&](const RowIdentity& row) {
       return static_cast<const char*>(mask.ptr) + mask.row_offset(row.batch, row.head, row.token) * size_of;
@@ -111,11 +118,17 @@ struct ScoreRule {
     const char* biases[2] = {biases_of(who[0]), biases_of(who[1])};
     const int64_t stride = mask.column_stride * size_of;
     const float lowest = -0x1.1p16f * per_nat;
+    // The test also keeps ptxas from starting more loads at once than there are registers for.
+    constexpr int kCount = decltype(size(rows))::value, kAtOnce = kCount % 16 == 0 ? 16 : lesser(kCount, 8);
     CUTE_UNROLL
-    for (int i = 0; i < size(rows); ++i) {
-      const unsigned key = min(own_key + View::offset_of_column(i / 2), mask.columns - 1);
-      const float score = fmaf(load_bias(biases[i % 2] + key * stride), per_nat, rows(i));
-      asm("max.NaN.f32 %0, %1, %2;" : "=f"(rows(i)) : "f"(score), "f"(lowest));
+    for (int first = 0; first < kCount; first += kAtOnce) {
+      if (first_key + View::offset_of_column(first / 2) >= num_keys) break;
+      CUTE_UNROLL
+      for (int i = first; i < first + kAtOnce; ++i) {
+        const unsigned key = min(own_key + View::offset_of_column(i / 2), mask.columns - 1);
+        const float score = fmaf(load_bias(biases[i % 2] + key * stride), per_nat, rows(i));
+        asm("max.NaN.f32 %0, %1, %2;" : "=f"(rows(i)) : "f"(score), "f"(lowest));
+      }
     }
   }
 
@@ -130,13 +143,6 @@ struct ScoreRule {
         : "l"(address), "r"(int(mask.type == MaskType::float32)), "r"(int(mask.type == MaskType::float16)),
           "r"(mask.type == MaskType::float32 ? 0x3210 : 0x1044));
     return bias;
-  }
-
-  template <class View, class Row>
-  CUTE_DEVICE void hide_masked(Row&& row, const RowIdentity& who, int first_key) const {
-    constexpr int kAlignment = decltype(size(row))::value / View::kRun % 4 ? 16 : 32;
-    const int64_t plane = mask.plane(who.batch, who.head);
-    hide_by_bits<View, kAlignment>(row, first_key, [&](int block) { return mask.word(plane, who.token, block); });
   }
 };
 

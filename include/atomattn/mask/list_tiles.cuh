@@ -9,8 +9,18 @@
 
 namespace atomattn {
 
+// A tile's first key as its atom counts it, and its entry if that has been looked up already.
+struct ListedKey {
+  int key, entry;
+  bool has_entry;
+
+  CUTE_DEVICE ListedKey(int key) : key(key), entry(0), has_entry(false) {}
+  CUTE_DEVICE ListedKey(int key, int entry) : key(key), entry(entry), has_entry(true) {}
+};
+
 struct KeyLists {
-  int32_t* entries = nullptr;  // null without a mask
+  int is_on = 0;
+  int32_t* entries;
   int last_entry;
   Divisor by_tile;
 
@@ -18,9 +28,14 @@ struct KeyLists {
     return entries[request.first_page + min(by_tile.div(listed_key), last_entry)];
   }
 
+  // A whole warp calls this.
+  CUTE_DEVICE ListedKey look_up(const Request& request, int listed_key) const {
+    return {listed_key, is_on ? uniform(entry_of(request, listed_key)) : 0};
+  }
+
   // From a key as its atom counts it to its place in the request.
   CUTE_DEVICE int key_of(const Request& request, int listed_key) const {
-    return entries ? listed_key + (entry_of(request, listed_key) & ~kEntryFlags) : listed_key;
+    return is_on ? listed_key + (entry_of(request, listed_key) & ~kEntryFlags) : listed_key;
   }
 };
 
@@ -89,7 +104,7 @@ static KeyLists list_tiles(Walk& walk, const MaskSide& mask, const Destination& 
   auto* entries = reinterpret_cast<int32_t*>(walk.listed_tiles + layout.num_row_tiles());
   launch<list_tiles_kernel>(on, layout.batches * layout.heads * divide_up(layout.row_tiles, kListsPerCta),
                             32 * kListsPerCta, 0, walk, mask, layout, entries);
-  return {entries, layout.length - 1, Divisor(walk.tile_keys)};
+  return {true, entries, layout.length - 1, Divisor(walk.tile_keys)};
 }
 
 }  // namespace atomattn

@@ -3,13 +3,15 @@
 
 #include "atomattn/sm90/backward_math.cuh"
 #include "atomattn/sm90/backward_producer.cuh"
+#include "atomattn/sm90/features.cuh"
 #include "atomattn/sm90/roles.cuh"
 
 namespace atomattn::sm90 {
 
-template <class Config>
+template <class Config, Features kFeatures>
 __global__ void __launch_bounds__(Config::kThreads, 1)
     backward_kernel(const __grid_constant__ BackwardArgs args, const __grid_constant__ BackwardMaps maps) {
+  assume_features<kFeatures>(args.rule, args.walk);
   split_into_roles<Config, BackwardShared<Config>>(
       [&](auto& shared, int warp) ATOMATTN_INLINE { produce(args, maps, shared, warp); },
       [&](auto& shared, int warp) ATOMATTN_INLINE { BackwardGroup<Config>(args, shared, warp).run(); });
@@ -37,8 +39,10 @@ struct backward_launcher {
     const CUtensorMap k = map(p.k, p.d, p.seqlen_k, p.h_k, key_box), v = map(p.v, p.dv, p.seqlen_k, p.h_k, key_box);
     const BackwardMaps maps = Config::kOwnsKeys ? BackwardMaps{k, v, q, grad_o} : BackwardMaps{q, grad_o, k, v};
 
-    launch<backward_kernel<Config>>(on, p.walk.num_sm, Config::kThreads, sizeof(BackwardShared<Config>),
-                                    with_lists<Config>(p, on), maps);
+    with_features(p.rule, p.walk, false, [&](auto features) {
+      launch<backward_kernel<Config, decltype(features)::value>>(
+          on, p.walk.num_sm, Config::kThreads, sizeof(BackwardShared<Config>), with_lists<Config>(p, on), maps);
+    });
   }
 };
 

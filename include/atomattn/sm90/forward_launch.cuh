@@ -40,7 +40,10 @@ struct forward_launcher {
           p.o_ptr, p.dv,
           {{p.h, p.o_head_stride, o_heads}, {p.total_q, p.o_row_stride, 16 / o_heads}, {p.b, p.o_batch_stride}});
     }
-    launch<forward_kernel<Config>>(on, p.num_sm, Config::kThreads, sizeof(ForwardShared<Config>), args, maps);
+    with_features(args.rule, args, args.is_raw, [&](auto features) {
+      launch<forward_kernel<Config, decltype(features)::value>>(on, p.num_sm, Config::kThreads,
+                                                                sizeof(ForwardShared<Config>), args, maps);
+    });
   }
 };
 

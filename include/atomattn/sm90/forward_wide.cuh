@@ -134,10 +134,11 @@ class WideGroup {
 
   template <int kPending>
   CUTE_DEVICE void finish_scores(const Atom& atom, Products& scores) {
+    const ListedKey tile = args_.rule.lists.look_up(atom.request, first_key_);
     wait_for_product<kPending>(scores);
     rings_.keys.release();
     if (--remaining_tiles_ == 0) rings_.queries.release();
-    apply_rule(args_, atom, 16 * warp_, scores_, scores, first_key_);
+    apply_rule(args_, atom, 16 * warp_, scores_, scores, tile);
   }
 
   // P = softmax(S)

@@ -77,14 +77,14 @@ class Scheduler {
     if (walk_.is_listed) wait_for_tensors();
     for (unsigned index = blockIdx.x; index < walk_.num_atoms;) {
       Atom atom = plan::dense_atom(walk_, index);
-      if (!walk_.draws) atom.next = index += gridDim.x;
+      // Drawing late matters only in the last waves. Before them it would hold up the loads of short atoms.
+      const bool draws_late = walk_.draws && index + 2 * AtomRing::kStages * gridDim.x >= walk_.num_atoms;
+      if (!draws_late) atom.next = 0;
       Atom& slot = atoms_.wait_empty();
       if (lane_id() == 0) slot = atom;
       publish();
-      if (walk_.draws) {
-        wait_to_draw();
-        index = gridDim.x + uniform(lane_id() == 0 ? atomicAdd(walk_.draws, 1) : 0);
-      }
+      if (walk_.draws) draws_late ? wait_to_draw() : wait_for_tensors();
+      index = gridDim.x + (walk_.draws ? uniform(lane_id() == 0 ? atomicAdd(walk_.draws, 1) : 0) : index);
     }
   }
 
