@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atomattn import _C, backends, checks, layouts, tracing
+from atomattn import _C, backends, checks, layouts, sharding, tracing
 from atomattn.params.ops import merge_params, moved_merge_params
 
 
@@ -30,6 +30,9 @@ def merge_states(outs: Sequence[Tensor], lses: Sequence[Tensor], *, out: Tensor 
 
     if is_traced or out is not None:
         _check(outs, lses, out)
+    if sharding.is_sharded(outs[0]):
+        merged, lse = sharding.merge(merge_states, outs, lses)
+        return merged if out is None else out.copy_(merged), lse
     if needs_grad and out is not None:
         # Backward needs each part as it was before `out` overwrote it. A tracer's tensors may have no storage.
         outs = [x.clone() if is_traced or x.untyped_storage() is out.untyped_storage() else x for x in outs]

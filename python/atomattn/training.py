@@ -1,13 +1,13 @@
 """Dense and packed attention, with their gradients."""
 
 from collections.abc import Sequence
-from typing import Literal, TypedDict, overload
+from typing import Any, Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from atomattn import checks, masks, training_ops
+from atomattn import checks, masks, sharding, training_ops
 from atomattn.backends import Gradients, choice
 from atomattn.masks import PackedMask
 from atomattn.training_checks import Extras, Options, check_inputs, check_options
@@ -191,9 +191,15 @@ def attention_backward(
     extras = Extras(mask, sinks, packed, alibi_slopes, dropout_seed, cu_seqlens_q, cu_seqlens_k, spans)
     if out is None and lse is None:
         with torch.no_grad():
-            out, lse = training_ops.attend(q, k, v, extras, options, True)
-    dq, dk, dv = training_ops.differentiate(grad_out, q, k, v, out, lse, grad_lse, False, False, *extras, *options)
+            out, lse = _attend(q, k, v, extras, options, True)
+    dq, dk, dv = _differentiate((grad_out, q, k, v, out, lse, grad_lse), extras, options)
     return dq, dk, dv
+
+
+def _differentiate(tensors: Sequence[Any], extras: Extras, options: Options) -> list[Tensor]:
+    if sharding.is_sharded(tensors[1]):
+        return sharding.differentiate(_differentiate, tensors, extras, options)
+    return training_ops.differentiate(*tensors, False, False, *extras, *options)
 
 
 def _attend(
@@ -207,6 +213,8 @@ def _attend(
         and torch.is_grad_enabled()
     ):
         raise ValueError("alibi_slopes get no gradient, so they must not require one: pass a float mask to learn them")
+    if sharding.is_sharded(q):
+        return sharding.attend(_attend, q, k, v, extras, options, return_lse)
     if options.dropout_p and extras.dropout_seed is None:
         extras = extras._replace(dropout_seed=torch.randint(2**63 - 1, (1,), device=q.device))
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(q.device.type):

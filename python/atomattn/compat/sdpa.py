@@ -1,0 +1,86 @@
+"""torch's `scaled_dot_product_attention`, with its signature and meaning."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from atomattn import attention
+
+__all__ = ["scaled_dot_product_attention"]
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Attends query [..., Sq, D] to key [..., Sk, D] and value [..., Sk, Dv], whose leading dimensions broadcast.
+
+    `is_causal` aligns the first query with the first key. With `enable_gqa`, groups of query heads share a KV head.
+    """
+    causal_offset: int | None = 0
+    if attn_mask is not None and _is_causal_bias(attn_mask):
+        if is_causal:
+            raise ValueError("is_causal must be False when attn_mask is a CausalBias")
+        causal_offset, attn_mask, is_causal = _offset_of(attn_mask), None, True
+
+    batch, is_plain = None, _is_plain(query.shape, key.shape, value.shape, enable_gqa)
+    if not is_plain:
+        query, key, value, attn_mask, batch = _with_four_dimensions(query, key, value, attn_mask, enable_gqa)
+    out = attention(
+        query,
+        key,
+        value,
+        causal=is_causal,
+        causal_offset=causal_offset,
+        mask=attn_mask,
+        scale=scale,
+        dropout_p=dropout_p,
+    )
+    return out if batch is None else out.reshape(*batch, *out.shape[2:])
+
+
+def _is_causal_bias(mask: Tensor) -> bool:
+    # By name, because importing torch.nn.attention.bias loads torch's whole compiler.
+    return type(mask).__name__ == "CausalBias"
+
+
+def _offset_of(bias: Any) -> int:
+    return int(bias.seq_len_kv - bias.seq_len_q) if bias.variant.name == "LOWER_RIGHT" else 0
+
+
+def _is_plain(q: torch.Size, k: torch.Size, v: torch.Size, enable_gqa: bool) -> bool:
+    return len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] and (enable_gqa or q[1] == k[1])
+
+
+def _with_four_dimensions(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, tuple[int, ...]]:
+    """Broadcasts the tensors and merges the dimensions before the heads. Also returns the output's leading sizes."""
+    ranks = [x.dim() for x in (query, key, value)]
+    if min(ranks) < 2:
+        raise ValueError(f"query, key and value must have at least 2 dimensions, not {ranks}")
+    query, key, value = (x[(None,) * (max(*ranks, 4) - x.dim())] for x in (query, key, value))
+    counts = [x.shape[-3] for x in (query, key, value)]
+    heads = counts[0] if enable_gqa else max(counts)
+    if any(count != heads and (heads % count if enable_gqa else count != 1) for count in counts):
+        rule = "divide those of query" if enable_gqa else "be equal or 1 without enable_gqa"
+        raise ValueError(f"the heads of query, key and value are {counts}, but must {rule}")
+    heads_kv = counts[1] if counts[1] == counts[2] else heads
+    batch = torch.broadcast_shapes(*(x.shape[:-3] for x in (query, key, value)))  # type: ignore[no-untyped-call]
+
+    def merged(x: Tensor, count: int) -> Tensor:
+        if 1 < x.shape[-3] < count:
+            x = x.repeat_interleave(count // x.shape[-3], -3)
+        return x.expand(*batch, count, -1, -1).flatten(0, -4)
+
+    if mask is not None and mask.dim() > 3 and len(batch) > 1:
+        mask = merged(mask, mask.shape[-3])
+    leading = (*batch, heads)[len(batch) + 3 - max(ranks) :]
+    return merged(query, heads), merged(key, heads_kv), merged(value, heads_kv), mask, leading
