@@ -2,8 +2,9 @@
 PYTHON ?= python3
 # The release that the project's own checks run on. Any from 2.11 on works: make test TORCH=torch==2.11.0
 TORCH ?= torch==2.13.0
+VLLM ?= 0.26.0
 DIST ?= dist
-demo test: export ATOMATTN_ARCHS ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo native || echo none)
+demo test test-vllm: export ATOMATTN_ARCHS ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo native || echo none)
 
 BIN := .venv/bin
 # Outside an isolated environment the build folder stays valid, so only what has changed is compiled again.
@@ -12,7 +13,7 @@ define build
 	$(BIN)/pip install --quiet --no-build-isolation --editable '$(1)'
 endef
 
-.PHONY: demo test lint wheel clean
+.PHONY: demo test test-vllm lint wheel clean
 
 demo: .venv/ready
 	$(call build,.)
@@ -21,6 +22,15 @@ demo: .venv/ready
 test: .venv/ready
 	$(call build,.[examples])
 	$(BIN)/pytest
+
+# The tests need only vLLM's Python classes. Its dependencies would replace torch, so it goes into a folder of its own.
+test-vllm: .venv/ready build/vllm-$(VLLM)
+	$(call build,.[examples])
+	$(BIN)/pip install --quiet --group vllm-imports
+	PYTHONPATH=build/vllm-$(VLLM) $(BIN)/pytest tests/test_vllm.py
+
+build/vllm-$(VLLM): | .venv/created
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ vllm==$(VLLM)
 
 lint: .venv/ready
 	$(BIN)/pip install --quiet --group lint

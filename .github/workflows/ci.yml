@@ -13,7 +13,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stage: [checks, "80", "90"]
+        stage: [checks, vllm, "80", "90"]
     runs-on: ubuntu-22.04
     timeout-minutes: 45
     env:
@@ -33,14 +33,14 @@ jobs:
           key: ccache-${{ matrix.stage }}-${{ github.sha }}
           restore-keys: ccache-${{ matrix.stage }}-
       - name: Install NVIDIA's compiler packages
-        if: matrix.stage != 'checks'
+        if: matrix.stage == '80' || matrix.stage == '90'
         run: |
           make .venv/ready
           PYTHONPATH=cpp .venv/bin/python -c 'from build_backend import COMPILER; print(*COMPILER)' |
             xargs .venv/bin/pip install
       - run: .ci/run ${{ matrix.stage }}
       - uses: actions/upload-artifact@v4
-        if: matrix.stage != 'checks'
+        if: matrix.stage == '80' || matrix.stage == '90'
         with:
           name: atomattn-sm${{ matrix.stage }}
           path: dist/sm${{ matrix.stage }}
