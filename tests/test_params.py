@@ -7,6 +7,7 @@ import torch
 
 from atomattn import _C, params
 from atomattn.params import Band, PlanSpec
+from atomattn.params.variants import packed_mask_bytes
 
 CPU = torch.device("cpu")
 SPEC = PlanSpec("table", 3, 50, 9, 12, 4, 136, 72, 48, False, 100, 7, chunk=64)
@@ -16,6 +17,13 @@ def fields_of(struct):
     return {
         name: getattr(struct, name) for name in dir(struct) if isinstance(getattr(type(struct), name, None), property)
     }
+
+
+def fields_of_plain(struct):
+    fields = fields_of(struct)
+    mask, variants = fields.pop("mask"), fields.pop("variants")
+    assert not (mask.ptr or mask.packed or variants.softcap or variants.p_dropout or variants.sinks_ptr)
+    return fields
 
 
 def described(name, tensor, batch_stride, row_stride, head_stride):
@@ -50,7 +58,7 @@ def test_forward_params():
     plan.workspace = 1 << 40
     layout = _C.Workspace(plan)
 
-    assert fields_of(params.forward_params(q, k, v, out, plan, lse=lse, scale=0.25)) == {
+    assert fields_of_plain(params.forward_params(q, k, v, out, plan, lse=lse, scale=0.25)) == {
         **described("q", q, 40 * 20 * 136, 20 * 136, 136),
         **described("k", k, 4 * 48 * 208, 208, 48 * 208),
         **described("v", v, 4 * 48 * 208, 208, 48 * 208),
@@ -65,6 +73,7 @@ def test_forward_params():
         **{"block_table": layout.block_table, "covered": layout.covered, "arrivals": layout.arrivals},
         **{"oaccum_ptr": layout.partial_out, "partial_stats": layout.partial_stats, "num_sm": 16},
         **{"sharers": layout.sharers, "token_keys": 0, "tree_bits": 0, "tree_words": 0},
+        **{"kv_type": _C.CacheType.like_q, "listed_tiles": 0},
         **dict.fromkeys(["causal_offset", "num_splits", "partial_stride", "last_heads", "draws", "num_counters"], 0),
     }
 
@@ -123,6 +132,19 @@ def test_dense_params_draw_uneven_atoms():
     }
 
 
+def test_a_mask_gets_lists_that_stay_linear_where_it_broadcasts():
+    length = 1 << 18
+    q, k, v, out = (torch.empty(2, 4, length, 64, dtype=torch.float16, device="meta") for _ in range(4))
+    padding = torch.empty(2, 1, 1, length, dtype=torch.bool, device="meta")
+    built, size = params.dense_params(q, k, v, out, Band(causal=True), mask=padding)
+    assert fields_of(built.mask) == {
+        **{"ptr": 0, "packed": 0, "type": _C.MaskType.bool, "batches": 2, "heads": 1, "rows": 1, "columns": length},
+        **{"batch_stride": length, "head_stride": length, "row_stride": length, "column_stride": 1},
+    }
+    assert built.listed_tiles and built.draws
+    assert size < padding.numel() and packed_mask_bytes(padding) < 9 * padding.numel()
+
+
 def test_dense_params_split_a_long_decode():
     built, size = params.dense_params(*dense_tensors(1, (4, 2), (1, 30_000), (64, 64)), Band())
     rows = built.num_atoms * built.partial_stride
@@ -136,7 +158,7 @@ def test_backward_params():
     q, k, v, out = dense_tensors(3, (8, 4), (500, 700), (136, 72))
     grad_out = torch.empty(out.shape, dtype=out.dtype)
     built, size, *plans = params.backward_params(grad_out, q, k, v, out, Band(True, 300, 9, 40), scale=0.5)
-    fields = fields_of(built)
+    fields = fields_of_plain(built)
     for name, tensor in {"q": q, "k": k, "v": v, "o": out, "grad_o": grad_out}.items():
         batch, head, row, _ = tensor.stride()
         assert fields_of(fields.pop(name)) == {

@@ -77,8 +77,10 @@ class Scheduler {
     if (walk_.is_listed) wait_for_tensors();
     for (unsigned index = blockIdx.x; index < walk_.num_atoms;) {
       Atom atom = plan::dense_atom(walk_, index);
-      // Drawing late matters only in the last waves. Before them it would hold up the loads of short atoms.
-      const bool draws_late = walk_.draws && index + 2 * AtomRing::kStages * gridDim.x >= walk_.num_atoms;
+      // A short atom would end before a late draw had brought the next. Other draws are late for the sake of balance,
+      // and so that the CTAs keep to the same heads in L2.
+      const bool is_short = atom.key_end - atom.key_begin <= 4 * walk_.tile_keys;
+      const bool draws_late = walk_.draws && !(is_short && index + 2 * AtomRing::kStages * gridDim.x < walk_.num_atoms);
       if (!draws_late) atom.next = 0;
       Atom& slot = atoms_.wait_empty();
       if (lane_id() == 0) slot = atom;
