@@ -50,11 +50,12 @@ def test_our_memory_is_linear_and_plain_attentions_is_not(device):
 
 def peak_memory(attend, problem, config):
     inputs = [x.detach().requires_grad_(config.differentiable) for x in problem.inputs]
+    kept = []  # or autograd's thread would free the first run's gradients during the second
     for _ in range(2):  # the first run leaves cuBLAS its workspaces
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         if config.differentiable:
-            torch.autograd.grad(attend(*inputs), inputs, problem.grad_out)
+            kept.append(torch.autograd.grad(attend(*inputs), inputs, problem.grad_out))
         else:
             attend(*inputs)
     return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before

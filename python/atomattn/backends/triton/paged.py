@@ -30,7 +30,7 @@ def prepare_plan(overrides: Overrides, spec: PlanSpec, q: Tensor, k: Tensor, v: 
         params.tree_words or None,
     )
     heads, rows = (params.h_k, params.h_h_k_ratio, len(q)), len(q) * spec.heads_q
-    shape = *heads, *arguments.band(spec.band), spec.page_size, len(k)
+    shape = *heads, *arguments.band(spec.band), len(k)
     passes = choose_blocks(q, v, overrides)
 
     def launcher(blocks: Blocks, most_rows: int, is_narrow: bool) -> Launcher:
@@ -39,7 +39,7 @@ def prepare_plan(overrides: Overrides, spec: PlanSpec, q: Tensor, k: Tensor, v: 
         slices = cdiv(spec.head_dim_v, blocks.columns)
         programs = max(1, params.num_sm // slices) if spec.sm_margin else _PROGRAMS_PER_SM * params.num_sm
         grid = min(programs, layout.max_atoms), slices, 1
-        return Launcher(atoms.atomattn_run_atoms, grid, *shape, most_rows, is_narrow, blocks=blocks)
+        return Launcher(atoms.atomattn_run_atoms, grid, *shape, most_rows, spec.page_size, is_narrow, blocks=blocks)
 
     kinds = launcher(passes.wide, params.tile_rows, False), launcher(passes.narrow, _C.NARROW_ROWS, True)
     finish = Launcher(atoms.atomattn_finish_rows, (rows, 1, 1), *heads)

@@ -74,7 +74,7 @@ def _read_atom(workspace, index):
 @triton.jit
 def _read_sharer(workspace, atom, heads, row):
     """The token, position, first_partial and num_parts of an atom's rows, if it has sharers."""
-    exists = (atom.first_sharer != _NONE) & (row < atom.num_rows)
+    exists = row < tl.where(atom.first_sharer == _NONE, 0, atom.num_rows)
     words = workspace.words + workspace.sharers + 4 * (atom.first_sharer + (atom.first_row + row) // heads.group)
     token, position = tl.load(words, exists, other=0), tl.load(words + 1, exists, other=0)
     return token, position, tl.load(words + 2, exists, other=0), tl.load(words + 3, exists, other=0)
@@ -125,7 +125,8 @@ def _run_rows(
     )
 
     is_split = (atom.num_parts > 1) & ~is_shared
-    tl.store(owners + rows.index, index.to(tl.int64) * _MAX_ROWS + row, places.is_live & is_first)
+    if is_first:
+        tl.store(owners + rows.index, index.to(tl.int64) * _MAX_ROWS + row, places.is_live)
     if has_sharers | is_split:
         shared_slot += tl.where(is_shared, atom.part, shared_parts - 1) * heads.kv * heads.group + head
         slots = tl.where(is_split, atom.first_partial + atom.part * atom.num_rows + row, shared_slot)
@@ -134,10 +135,10 @@ def _run_rows(
         write_result(tensors, rows, first_column, out, lse)
 
 
-@triton.jit(do_not_specialize=["heads_kv", "group", "tokens", "left", "right", "chunk", "page_size", "pages", "rows"])
+@triton.jit(do_not_specialize=["heads_kv", "group", "tokens", "left", "right", "chunk", "pages", "rows"])
 def atomattn_run_atoms(
-    tensors, scoring, workspace, owners, heads_kv, group, tokens, left, right, chunk, page_size, pages, rows,
-    NARROW: tl.constexpr, BLOCKS: tl.constexpr,
+    tensors, scoring, workspace, owners, heads_kv, group, tokens, left, right, chunk, pages, rows,
+    PAGE_SIZE: tl.constexpr, NARROW: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
     """Runs the chains of one kind, whose atoms have up to `rows` rows. `owners` gets each row's first atom."""
     # The schedule comes first. Wide atoms lie between the narrow ones that start a launch and those in the queue.
@@ -151,7 +152,7 @@ def atomattn_run_atoms(
             atom = _read_atom(workspace, index)
             if first_row < atom.num_rows:
                 _run_rows(
-                    tensors, scoring, workspace, owners, band, heads, page_size, pages, atom, index,
+                    tensors, scoring, workspace, owners, band, heads, PAGE_SIZE, pages, atom, index,
                     first_row + tl.arange(0, BLOCKS.own), tl.program_id(1) * BLOCKS.columns, BLOCKS,
                 )  # fmt: skip
             index = atom.next
