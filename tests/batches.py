@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import random
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -157,3 +158,28 @@ def make_batch_from_sequence(requests, q, k, v, *, page_size=16, **band):
         slots = pages[keys // page_size], keys % page_size
         batch.k_cache[slots], batch.v_cache[slots] = k[keys], v[keys]
     return batch
+
+
+def random_spans(requests, device, seed=0):
+    """Most tokens have none, and the others see any range around themselves."""
+    rng = random.Random(seed)
+    spans = [
+        (max(0, position - rng.randint(0, 200)), min(keys, position + 1 + rng.randint(0, 200)))
+        if position >= 0 and rng.random() < 0.3
+        else (7, 7)
+        for tokens, keys in requests
+        for position in range(keys - tokens, keys)
+    ]
+    return torch.tensor(spans, device=device)
+
+
+def random_trees(requests, nodes, device, seed=0):
+    """Forests whose nodes come in any order. A longer request's rows hold junk, as do the columns past a tree."""
+    rng, mask = random.Random(seed), torch.rand(sum(tokens for tokens, _ in requests), nodes) < 0.5
+    for (tokens, _), first in zip(requests, itertools.accumulate([0, *(q for q, _ in requests)]), strict=False):
+        if tokens <= nodes:
+            tree, order = torch.eye(tokens, dtype=torch.bool), torch.randperm(tokens)
+            for node in range(1, tokens):
+                tree[node] |= tree[rng.randint(max(0, node - 3), node)]
+            mask[first : first + tokens, :tokens] = tree[order][:, order]
+    return mask.to(device)

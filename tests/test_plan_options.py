@@ -1,12 +1,9 @@
 """Chunks, spans, tree masks, batch invariance and the other options of a plan."""
 
-import itertools
-import random
-
 import pytest
 import torch
 from accuracy import assert_same_bits
-from batches import make_batch, make_batch_from_sequence, share_pages
+from batches import make_batch, make_batch_from_sequence, random_spans, random_trees, share_pages
 
 import atomattn
 from atomattn import planning
@@ -27,19 +24,6 @@ def test_chunk(device, band):
     batch.check(*batch.attend())
 
 
-def random_spans(requests, device, seed=0):
-    """Most tokens have none, and the others see any range around themselves."""
-    rng = random.Random(seed)
-    spans = [
-        (max(0, position - rng.randint(0, 200)), min(keys, position + 1 + rng.randint(0, 200)))
-        if position >= 0 and rng.random() < 0.3
-        else (7, 7)
-        for tokens, keys in requests
-        for position in range(keys - tokens, keys)
-    ]
-    return torch.tensor(spans, device=device)
-
-
 @pytest.mark.parametrize("band", BANDS, ids=str)
 def test_spans(device, band):
     batch = make_batch(MIXED, device, spans=random_spans(MIXED, device), **band)
@@ -56,18 +40,6 @@ def test_spans_hold_for_one_batch_and_are_copied(device):
     plan.update(*batch.metadata)
     batch.extras.clear()
     batch.check(*batch.attend(plan))
-
-
-def random_trees(requests, nodes, device):
-    """Forests whose nodes come in any order. A longer request's rows hold junk, as do the columns past a tree."""
-    rng, mask = random.Random(0), torch.rand(sum(tokens for tokens, _ in requests), nodes) < 0.5
-    for (tokens, _), first in zip(requests, itertools.accumulate([0, *(q for q, _ in requests)]), strict=False):
-        if tokens <= nodes:
-            tree, order = torch.eye(tokens, dtype=torch.bool), torch.randperm(tokens)
-            for node in range(1, tokens):
-                tree[node] |= tree[rng.randint(max(0, node - 3), node)]
-            mask[first : first + tokens, :tokens] = tree[order][:, order]
-    return mask.to(device)
 
 
 TREES = [(7, 700), (1, 90), (40, 1030), (0, 0), (70, 260), (8, 8), (100, 400), (33, 33)]

@@ -10,10 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 from accuracy import assert_accurate, assert_same_bits
-from batches import make_batch, share_pages
+from batches import make_batch, random_spans, random_trees, share_pages
 from conftest import DEVICES
 from problems import KINDS, make_problem
-from test_plan_options import random_spans, random_trees
 from test_prefixes import shared_batch
 from variants import gradients_of
 from views import VIEWS

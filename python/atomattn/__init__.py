@@ -1,6 +1,6 @@
 """Exact attention for NVIDIA GPUs, scheduled by atoms."""
 
-from atomattn import params, reference
+from atomattn import params, reference, validate
 from atomattn.backends.choice import select_backend
 from atomattn.cache import append_kv
 from atomattn.config import Attention, Config
@@ -33,5 +33,6 @@ __all__ = [
     "profile",
     "reference",
     "select_backend",
+    "validate",
     "varlen_attention",
 ]

@@ -92,7 +92,7 @@ def plan(
     """
     device = checks.integers("cu_seqlens_q", cu_seqlens_q, "batch + 1").device
     spec, backend = _check_options(
-        *_check_batch(cu_seqlens_q, kv_lens, block_table, device),
+        *check_batch(cu_seqlens_q, kv_lens, block_table, device),
         device,
         max_tokens=max_tokens,
         heads_q=heads_q,
@@ -193,7 +193,7 @@ def _check_options(
     return spec, backend
 
 
-def _check_batch(cu_seqlens_q: Tensor, kv_lens: Tensor, block_table: Tensor, device: torch.device) -> tuple[int, int]:
+def check_batch(cu_seqlens_q: Tensor, kv_lens: Tensor, block_table: Tensor, device: torch.device) -> tuple[int, int]:
     offsets = checks.integers("cu_seqlens_q", cu_seqlens_q, "batch + 1", device=device).shape[0]
     requests = checks.integers("kv_lens", kv_lens, "batch", device=device).shape[0]
     rows, columns = checks.integers("block_table", block_table, "batch", "columns", device=device).shape
@@ -208,7 +208,7 @@ def _check_batch(cu_seqlens_q: Tensor, kv_lens: Tensor, block_table: Tensor, dev
 
 def _check_metadata(spec: PlanSpec, device: torch.device, *metadata: Any) -> None:
     cu_seqlens_q, kv_lens, block_table, spans, tree_mask = metadata
-    requests, columns = _check_batch(cu_seqlens_q, kv_lens, block_table, device)
+    requests, columns = check_batch(cu_seqlens_q, kv_lens, block_table, device)
     if requests > spec.max_requests:
         raise ValueError(f"kv_lens has a batch of {requests} requests, but the plan holds at most {spec.max_requests}")
     if columns > spec.max_columns:
