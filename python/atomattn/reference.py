@@ -173,7 +173,7 @@ def _attend_block(
     def grouped_matmul(per_query_head: Tensor, per_kv_head: Tensor) -> Tensor:
         # Stacking a GQA group's rows avoids a copy of K and V for each query head.
         stacked = per_query_head.reshape(batch, heads_kv, heads // heads_kv * rows, per_query_head.shape[3])
-        return (stacked @ per_kv_head).view(batch, heads, rows, per_kv_head.shape[3])
+        return _matmul(stacked, per_kv_head).view(batch, heads, rows, per_kv_head.shape[3])
 
     scores = grouped_matmul(q, k.mT) * (head_dim**-0.5 if options.scale is None else options.scale)
     if options.softcap:
@@ -197,6 +197,11 @@ def _attend_block(
         weights = weights * kept / (1 - options.dropout_p)
     out = grouped_matmul(weights.to(v.dtype), v).masked_fill(empty, 0)
     return out, scores.to(wide).logsumexp(-1).masked_fill(empty[..., 0], -math.inf)
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    """A 16-bit product sums in float32 and rounds once. Most CPUs do that far faster when it is spelled out."""
+    return (a.to(_wide(a.dtype)) @ b.to(_wide(b.dtype))).to(a.dtype) if a.is_cpu else a @ b
 
 
 def _visible(positions: Tensor, keys: Tensor, options: _Options) -> Tensor:
