@@ -123,7 +123,7 @@ class Training(Case):
         return make_problem(lengths, self.home, with_grad_lse=self.chance(0.3), **shape, **arguments)
 
     def differentiate(self, problem):
-        if self.chance(self.variant_chance):
+        if self.chance(self.variant_chance) and sees_several_keys(problem):
             problem.options |= {"dropout_p": self.dice.choice([0.1, 0.3]), "dropout_seed": variants.seed(self.home)}
         tensors = self.place_all({name: getattr(problem, name) for name in ("q", "k", "v", "grad_out", "grad_lse")})
         options = self.place_all(problem.options | {"deterministic": self.chance(0.3), "backend": self.backend})
@@ -297,6 +297,15 @@ class Paged(Serving):
             for _ in range(2):
                 plan.update_if_changed(*batch.metadata)
         return plan
+
+
+def sees_several_keys(problem):
+    """Over one key plain PyTorch's dq is exactly 0, so it is no yardstick for the rounding that dropout adds there."""
+    mask = problem.options.get("mask")
+    mask = mask.isfinite() if mask is not None and mask.is_floating_point() else mask
+    thin = (x[..., :1].float() for x in problem.inputs)
+    _, log_keys = problem.reference(*thin, scale=0.0, alibi_slopes=None, sinks=None, mask=mask)
+    return (log_keys > 0).sum() > FEWEST_ROWS + (log_keys == 0).sum()
 
 
 def draw(seed):
