@@ -161,7 +161,7 @@ struct OwnRows {
 
   // Turns S into P and dP into dS, in place, for the streamed rows from `listed_row` on. dP is not touched before
   // `await_gradients` returns, and `stats` is as query_stats gives it. Returns the first streamed row.
-  template <class Products, class Stats, class Await>
+  template <Features kFeatures = Features::all, class Products, class Stats, class Await>
   CUTE_DEVICE int weigh(const BackwardArgs& args, const Atom& atom, int first_row, ListedKey listed_row,
                         int streamed_head, Products& products, Products& gradients, const Stats& stats,
                         Await await_gradients) const {
@@ -182,13 +182,15 @@ struct OwnRows {
       if (rule.dropout.is_on) through_dropout(gradients, rule.dropout, kept);
       if (rule.is_capped) through_cap(gradients, products, stats.second);
     };
-    const int first_streamed = scores.apply(args.rule, atom, products, listed_row, identify, after_cap);
+    const int first_streamed =
+        scores.template apply<kFeatures>(args.rule, atom, products, listed_row, identify, after_cap);
     to_probabilities(products, args.rule.softmax_scale, stats.first);
     if constexpr (Config::kHasScoreGradients) {
       await_gradients();
       to_score_gradients(gradients, products, stats.second);
     }
-    if (Config::kHasValueGradients && __builtin_expect(args.rule.dropout.is_on, false)) Dropout::drop(products, kept);
+    if (kFeatures == Features::all && Config::kHasValueGradients && __builtin_expect(args.rule.dropout.is_on, false))
+      Dropout::drop(products, kept);
     return first_streamed;
   }
 

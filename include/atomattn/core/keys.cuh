@@ -10,9 +10,10 @@ struct KeyPlace {
 };
 
 // A key past the request's end is on page -1. Table entries outside a request's keys may be junk, so they are not read.
+template <Features kFeatures = Features::all>
 CUTE_DEVICE KeyPlace place_of_key(const ForwardArgs& args, const Request& request, int key) {
   if (!args.is_paged) {
-    if (key < request.num_keys) key = args.rule.lists.key_of(request, key);
+    if (kFeatures != Features::none && key < request.num_keys) key = args.rule.lists.key_of(request, key);
     return {key < request.num_keys ? request.batch : -1, request.first_key + key};
   }
   int column, row;
@@ -75,8 +76,9 @@ struct Cache {
   }
 
   // Null for a key that must read as zeros: one before the atom, after the request, or on a page outside the cache.
+  template <Features kFeatures = Features::all>
   CUTE_DEVICE const Element* row_of(const ForwardArgs& args, const Atom& atom, int key) const {
-    const auto [page, row] = place_of_key(args, atom.request, key);
+    const auto [page, row] = place_of_key<kFeatures>(args, atom.request, key);
     const bool exists =
         key >= atom.key_begin && key < atom.request.num_keys && unsigned(page) < unsigned(args.num_pages);
     return exists ? data + page * page_stride + row * row_stride + atom.kv_head * head_stride : nullptr;

@@ -117,13 +117,14 @@ class NarrowWarp {
   }
 
   // P^T = softmax(S^T), for the slice that starts at `first_key`.
+  template <Features kFeatures = Features::all>
   CUTE_DEVICE Weights weigh(const ForwardArgs& args, const Atom& atom, Products scores, int first_key) {
-    apply_rule(args, atom, first_row_, scores_, scores, first_key);
+    apply_rule<kFeatures>(args, atom, first_row_, scores_, scores, first_key);
     if (!has_started_) softmax_.start(scores, args.rule.softmax_scale);
     has_started_ = true;
     Weights weights;
     softmax_.weigh(scores, args.rule.softmax_scale, weights, out_);
-    apply_dropout<RowsAsN>(args, atom, first_row_, weights, first_key);
+    apply_dropout<RowsAsN, kFeatures>(args, atom, first_row_, weights, first_key);
 
     // An accumulator and a B operand hold their 8x8 blocks transposed.
     auto blocks = cute::recast<uint32_t>(weights);

@@ -117,23 +117,23 @@ CUTE_DEVICE void drop_weights(const ForwardArgs& args, const Atom& atom, int fir
   uint32_t rows[2];
   CUTE_UNROLL
   for (int r = 0; r < 2; ++r) rows[r] = place_of(args, atom, first_row + View::row(r)).lse_index(args);
-  const int first_key = listed_key + (args.rule.lists.look_up(atom.request, listed_key).entry & ~kEntryFlags);
+  const int first_key = look_up<Features::all>(args.rule, atom.request, listed_key).place();
   Dropout::drop_rounded(weights, args.rule.dropout.by_query<View, decltype(size(weights))::value>(rows, first_key));
 }
 
 // From products to scores, before softmax.
-template <class View, class Products>
+template <Features kFeatures = Features::all, class View, class Products>
 CUTE_DEVICE void apply_rule(const ForwardArgs& args, const Atom& atom, int first_row, const Scores<View>& scores,
                             Products& products, ListedKey listed_key) {
-  scores.apply(args.rule, atom, products, listed_key,
-               [&](int r) { return identity_of<View>(reread(args), reread(atom), first_row, r); });
+  scores.template apply<kFeatures>(args.rule, atom, products, listed_key,
+                                   [&](int r) { return identity_of<View>(reread(args), reread(atom), first_row, r); });
 }
 
 // After softmax.
-template <class View, class Weights>
+template <class View, Features kFeatures = Features::all, class Weights>
 CUTE_DEVICE void apply_dropout(const ForwardArgs& args, const Atom& atom, int first_row, Weights& weights,
                                int listed_key) {
-  if (__builtin_expect(args.rule.dropout.is_on, false))
+  if (kFeatures == Features::all && __builtin_expect(args.rule.dropout.is_on, false))
     drop_weights<View>(reread(args), reread(atom), first_row, weights, listed_key);
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "atomattn/core/band.h"
-#include "atomattn/core/variants.cuh"
+#include "atomattn/core/features.cuh"
 
 namespace atomattn {
 
@@ -33,42 +33,54 @@ struct DoNothing {
 // The scores of a thread's two rows.
 template <class View, bool kIsMirrored = false>
 struct Scores {
+  static constexpr int kMostLoads = kIsMirrored ? 8 : 16;  // of biases, in the registers that are left
+
   Interval keys[2];
+
+  CUTE_DEVICE bool cuts(int first_key, int count) const {
+    return first_key < max(keys[0].begin, keys[1].begin) || first_key + count > min(keys[0].end, keys[1].end);
+  }
+
+  // Whether `apply` has work for this thread in a tile of `count` keys.
+  template <Features kFeatures = Features::all>
+  CUTE_DEVICE bool changes(const ScoreRule& rule, int first_key, int count) const {
+    return cuts(first_key, count) || goes_beyond_band<kFeatures>(rule);
+  }
 
   // Most tiles are plain and wholly visible, and cost only the test. `identify(r)` gives a row's identity, and
   // `after_cap(first_key)` runs if the rule is varied. Returns the tile's first key, once it has been looked up.
-  template <class Fragment, class Identify, class AfterCap = DoNothing>
+  template <Features kFeatures, class Fragment, class Identify, class AfterCap = DoNothing>
   CUTE_DEVICE int apply(const ScoreRule& rule, const Atom& atom, Fragment& products, ListedKey tile, Identify identify,
                         AfterCap after_cap = {}) const {
     auto scores = View::view(products);
+    constexpr int kColumns = decltype(size<1>(scores))::value, kKeys = kColumns / View::kRun * 8;
     int first_key = tile.key;
-    const auto is_cut = [&] {
-      const int end_key = first_key + size<1>(scores) / View::kRun * 8;
-      return first_key < max(keys[0].begin, keys[1].begin) || end_key > min(keys[0].end, keys[1].end);
-    };
-    if (__builtin_expect(!__any_sync(kAllLanes, is_cut() || !rule.is_plain), true)) return first_key;
+    const bool has_work =
+        kFeatures == Features::boolean_mask || __any_sync(kAllLanes, changes<kFeatures>(rule, first_key, kKeys));
+    if (__builtin_expect(!has_work, true)) return first_key;
 
-    if (__builtin_expect(!rule.is_plain, false)) {
-      const int entry = tile.has_entry ? tile.entry : reread(rule).lists.look_up(reread(atom).request, first_key).entry;
-      first_key += entry & ~kEntryFlags;
-      if (rule.is_varied) {
-        reread(rule).scale_and_cap(products, reread(atom));
-        after_cap(first_key);
-        reread(rule).add_biases<View>(products, reread(atom), first_key, entry & kBiased, identify);
+    if (__builtin_expect(goes_beyond_band<kFeatures>(rule), false)) {
+      if (!tile.has_entry) tile = look_up<kFeatures>(reread(rule), reread(atom).request, first_key);
+      first_key = tile.place();
+      if constexpr (kFeatures == Features::all) {
+        if (rule.is_varied) {
+          reread(rule).scale_and_cap(products, reread(atom));
+          after_cap(first_key);
+          reread(rule).add_biases<View, kMostLoads>(products, reread(atom), first_key, tile.entry & kBiased, identify);
+        }
       }
-      if (__builtin_expect(entry & kHidden, false)) {
+      if (__builtin_expect(tile.entry & kHidden, false)) {
         CUTE_UNROLL
         for (int r = 0; r < 2; ++r) reread(rule).hide_masked<View>(scores(r, _), identify(r), first_key);
       }
-      if (!__any_sync(kAllLanes, is_cut())) return first_key;
+      if (!__any_sync(kAllLanes, cuts(first_key, kKeys))) return first_key;
     }
     uint32_t extra[2] = {};
-    if (__builtin_expect(rule.extra_keys.is_on, false)) {
+    if (kFeatures == Features::all && __builtin_expect(rule.extra_keys.is_on, false)) {
       CUTE_UNROLL
-      for (int r = 0; r < 2; ++r) {
-        extra[r] = reread(rule).extra_keys.find<View, decltype(size<1>(scores))::value, kIsMirrored>(
-            reread(atom), identify(r).token, first_key);
-      }
+      for (int r = 0; r < 2; ++r)
+        extra[r] =
+            reread(rule).extra_keys.find<View, kColumns, kIsMirrored>(reread(atom), identify(r).token, first_key);
     }
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r)

@@ -80,7 +80,7 @@ struct ScoreRule {
     }
   }
 
-  template <class View, class Fragment, class Identify>
+  template <class View, int kMostLoads, class Fragment, class Identify>
   CUTE_DEVICE void add_biases(Fragment& products, const Atom& atom, int first_key, bool has_mask_bias,
                               Identify identify) const {
     auto scores = View::view(products);
@@ -88,7 +88,8 @@ struct ScoreRule {
       CUTE_UNROLL
       for (int r = 0; r < 2; ++r) add_alibi<View>(scores(r, _), identify(r), first_key);
     }
-    if (has_mask_bias) add_bias<View>(scores, {identify(0), identify(1)}, first_key, uniform(atom.request.num_keys));
+    if (has_mask_bias)
+      add_bias<View, kMostLoads>(scores, {identify(0), identify(1)}, first_key, uniform(atom.request.num_keys));
   }
 
   template <class View, class Row>
@@ -109,7 +110,7 @@ struct ScoreRule {
 
   // Biases such as finfo.min swamp their scores, and all give the one lowest score. It is small enough for the LSE to
   // still count them, which backward needs in a row that has no other.
-  template <class View, class Rows>
+  template <class View, int kMostLoads, class Rows>
   CUTE_DEVICE void add_bias(Rows&& rows, const RowIdentity (&who)[2], int first_key, int num_keys) const {
     const int size_of = mask.type == MaskType::float32 ? 4 : 2, own_key = first_key + View::first_column();
     const auto biases_of = [&](const RowIdentity& row) {
@@ -119,7 +120,8 @@ struct ScoreRule {
     const int64_t stride = mask.column_stride * size_of;
     const float lowest = -0x1.1p16f * per_nat;
     // The test also keeps ptxas from starting more loads at once than there are registers for.
-    constexpr int kCount = decltype(size(rows))::value, kAtOnce = kCount % 16 == 0 ? 16 : lesser(kCount, 8);
+    constexpr int kCount = decltype(size(rows))::value,
+                  kAtOnce = kCount % kMostLoads == 0 ? kMostLoads : lesser(kCount, 8);
     CUTE_UNROLL
     for (int first = 0; first < kCount; first += kAtOnce) {
       if (first_key + View::offset_of_column(first / 2) >= num_keys) break;

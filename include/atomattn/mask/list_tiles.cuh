@@ -16,6 +16,8 @@ struct ListedKey {
 
   CUTE_DEVICE ListedKey(int key) : key(key), entry(0), has_entry(false) {}
   CUTE_DEVICE ListedKey(int key, int entry) : key(key), entry(entry), has_entry(true) {}
+
+  CUTE_DEVICE int place() const { return key + (entry & ~kEntryFlags); }
 };
 
 struct KeyLists {
@@ -26,11 +28,6 @@ struct KeyLists {
 
   CUTE_DEVICE int entry_of(const Request& request, int listed_key) const {
     return entries[request.first_page + min(by_tile.div(listed_key), last_entry)];
-  }
-
-  // A whole warp calls this.
-  CUTE_DEVICE ListedKey look_up(const Request& request, int listed_key) const {
-    return {listed_key, is_on ? uniform(entry_of(request, listed_key)) : 0};
   }
 
   // From a key as its atom counts it to its place in the request.

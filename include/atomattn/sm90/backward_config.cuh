@@ -7,10 +7,11 @@
 
 namespace atomattn::sm90 {
 
-template <class Element, int kD, int kDv, int kGradients>
+template <class Element, int kD, int kDv, int kGradients, Features kFeatures_>
 struct BackwardConfig : BackwardPass<Element, kD, kDv, kGradients> {
   using Pass = BackwardPass<Element, kD, kDv, kGradients>;
   using Pass::kHasScoreGradients, Pass::kHasValueGradients, Pass::kAddsQueryGradients;
+  static constexpr Features kFeatures = kFeatures_;
 
   // Large heads leave registers for 48 streamed rows with two gradients, and shared memory for 48 with two operands.
   static constexpr bool kIsTight =

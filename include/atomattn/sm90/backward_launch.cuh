@@ -3,15 +3,13 @@
 
 #include "atomattn/sm90/backward_math.cuh"
 #include "atomattn/sm90/backward_producer.cuh"
-#include "atomattn/sm90/features.cuh"
 #include "atomattn/sm90/roles.cuh"
 
 namespace atomattn::sm90 {
 
-template <class Config, Features kFeatures>
+template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, 1)
     backward_kernel(const __grid_constant__ BackwardArgs args, const __grid_constant__ BackwardMaps maps) {
-  assume_features<kFeatures>(args.rule, args.walk);
   split_into_roles<Config, BackwardShared<Config>>(
       [&](auto& shared, int warp) ATOMATTN_INLINE { produce(args, maps, shared, warp); },
       [&](auto& shared, int warp) ATOMATTN_INLINE { BackwardGroup<Config>(args, shared, warp).run(); });
@@ -27,7 +25,14 @@ struct backward_launcher {
 
   template <int kGradients>
   static void launch_pass(const BackwardArgs& p, const Destination& on) {
-    using Config = BackwardConfig<Element, kD, kDv, kGradients>;
+    with_features<kD>(features_of(p.rule, p.walk), [&](auto features) {
+      launch_config<BackwardConfig<Element, kD, kDv, kGradients, decltype(features)::value>>(p, on);
+    });
+  }
+
+ private:
+  template <class Config>
+  static void launch_config(const BackwardArgs& p, const Destination& on) {
     const auto map = [&](const HeadTensor& tensor, int columns, int rows, int heads, int box_rows) {
       return p.walk.atoms ? Sequence::packed_map(tensor, columns, rows, heads, box_rows)
                           : Sequence::dense_map(tensor, columns, rows, heads, p.b, box_rows);
@@ -39,10 +44,8 @@ struct backward_launcher {
     const CUtensorMap k = map(p.k, p.d, p.seqlen_k, p.h_k, key_box), v = map(p.v, p.dv, p.seqlen_k, p.h_k, key_box);
     const BackwardMaps maps = Config::kOwnsKeys ? BackwardMaps{k, v, q, grad_o} : BackwardMaps{q, grad_o, k, v};
 
-    with_features(p.rule, p.walk, false, [&](auto features) {
-      launch<backward_kernel<Config, decltype(features)::value>>(
-          on, p.walk.num_sm, Config::kThreads, sizeof(BackwardShared<Config>), with_lists<Config>(p, on), maps);
-    });
+    launch<backward_kernel<Config>>(on, p.walk.num_sm, Config::kThreads, sizeof(BackwardShared<Config>),
+                                    with_lists<Config>(p, on), maps);
   }
 };
 

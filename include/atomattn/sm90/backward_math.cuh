@@ -95,12 +95,12 @@ class BackwardGroup {
 
   // From S and dP, which are still on their way, to P and dS. Returns the tile's first row.
   CUTE_DEVICE int find_weights(const Atom& atom, const Stream<Config>& stream, Products& scores, Products& gradients) {
-    const ListedKey tile = args_.rule.lists.look_up(atom.request, stream.listed_row);
+    const ListedKey tile = look_up<Config::kFeatures>(args_.rule, atom.request, stream.listed_row);
     wait_for_product<Config::kHasScoreGradients>(scores);
     if constexpr (!Config::kHasScoreGradients) for_scores_.release();
-    const int first_row =
-        own_.weigh(args_, atom, 16 * warp_, tile, stream.head, scores, gradients,
-                   own_.query_stats(shared_.stats, for_gradients_.stage()), [&] { wait_for_product<0>(gradients); });
+    const int first_row = own_.template weigh<Config::kFeatures>(
+        args_, atom, 16 * warp_, tile, stream.head, scores, gradients,
+        own_.query_stats(shared_.stats, for_gradients_.stage()), [&] { wait_for_product<0>(gradients); });
     if constexpr (Config::kHasScoreGradients) {
       round_into(gradients, score_gradients_);
       if constexpr (!Config::kHasValueGradients) for_gradients_.release();

@@ -34,7 +34,7 @@ CUTE_DEVICE void load_stream(const BackwardArgs& args, const CUtensorMap& map, B
     CUTE_NO_UNROLL
     for (; stream.remaining > 0; stream.advance(), ring.advance()) {
       if (!kForGradients && stream.remaining == draw_at) shared.atoms.chain_ending.arrive_as_warp();
-      const int first_row = stream.first_row(args, request);
+      const int first_row = look_up<Config::kFeatures>(args.rule, request, stream.listed_row).place();
       auto& tile = ring.wait_empty();
       sequence.load(tile, map, ring.full(), first_row, stream.head);
       if constexpr (kForGradients && Config::kOwnsKeys) {

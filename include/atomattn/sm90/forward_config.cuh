@@ -15,17 +15,20 @@ struct ForwardMaps {
   CUtensorMap queries, out;  // (head, token, batch)
 };
 
-template <class Element_, int kD_, int kDv_, int kRows_>
+template <class Element_, int kD_, int kDv_, int kRows_, Features kFeatures_>
 struct ForwardConfig {
   using Element = Element_;
   static constexpr int kD = kD_, kDv = kDv_;
+  static constexpr Features kFeatures = kFeatures_;
   static constexpr int kRows = kRows_, kKeys = forward_tile(90, kD, kDv, kRows).keys;
 
   // A first warpgroup schedules and loads. Each of the others multiplies 64 rows.
   static constexpr int kMathGroups = kRows / 64, kMathWarps = 4 * kMathGroups, kLoadingWarps = 3;
   static constexpr int kThreads = 128 * (1 + kMathGroups);
-  static constexpr int kProducerRegisters = kDv == 256 ? 40 : 56;
-  static constexpr int kMathRegisters = kMathGroups == 3 ? 152 : kDv == 256 ? 232 : 224;
+  static constexpr int kMathRegisters = kMathGroups == 3 ? (kFeatures == Features::all ? 160 : 152)
+                                        : kDv == 256     ? 232
+                                                         : 224;
+  static constexpr int kProducerRegisters = (kMathGroups == 3 ? 512 : 504) - kMathGroups * kMathRegisters;
 
   static constexpr int kQueryStages = kD == 64 ? 3 : kD == 128 ? 2 : 1;
   static constexpr int kKeyStages = kD == 64 ? 4 : 2, kValueStages = kKeyStages;
@@ -34,6 +37,8 @@ struct ForwardConfig {
   // Narrow atoms need as many bytes in flight from an FP8 cache, so they fill a slot with two raw tiles where those
   // fit.
   static constexpr bool kDoublesRawTiles = kD % 128 == 0 && kDv % 128 == 0;
+
+  static CUTE_DEVICE int is_raw(const ForwardArgs& args) { return kFeatures == Features::all ? args.is_raw : 0; }
 
   using QueryTile = SharedTile<Element, kRows, kD>;
   using KeyTile = SharedTile<Element, kKeys, kD>;

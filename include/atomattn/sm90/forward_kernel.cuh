@@ -1,7 +1,6 @@
 // The forward kernel: one persistent CTA on each SM, which runs wide and narrow atoms as they come.
 #pragma once
 
-#include "atomattn/sm90/features.cuh"
 #include "atomattn/sm90/forward_narrow.cuh"
 #include "atomattn/sm90/forward_producer.cuh"
 #include "atomattn/sm90/forward_wide.cuh"
@@ -23,15 +22,9 @@ CUTE_DEVICE void consume(const ForwardArgs& args, const ForwardMaps& maps, Forwa
   wait_for_stores_to_read();
 }
 
-template <class Config, Features kFeatures>
+template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, 1)
     forward_kernel(const __grid_constant__ ForwardArgs args, const __grid_constant__ ForwardMaps maps) {
-  assume_features<kFeatures>(args.rule, args);
-  if constexpr (kFeatures != Features::all) __builtin_assume(args.is_raw == 0);
-  if constexpr (kFeatures == Features::boolean_mask) {
-    __builtin_assume(!args.is_paged);
-    __builtin_assume(args.atoms == nullptr);
-  }
   split_into_roles<Config, ForwardShared<Config>>(
       [&](auto& shared, int warp) ATOMATTN_INLINE { produce(args, maps, shared, warp); },
       [&](auto& shared, int warp) ATOMATTN_INLINE { consume(args, maps, shared, warp); });

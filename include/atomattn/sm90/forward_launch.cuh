@@ -12,7 +12,6 @@ struct forward_launcher {
   static bool serves(const ForwardParams& p) { return has_heads<Element, kD, kDv>(p) && p.tile_rows == kRows; }
 
   static void run(const ForwardParams& p, int device, uintptr_t stream) {
-    using Config = ForwardConfig<Element, kD, kDv, kRows>;
     const Destination on(device, stream);
     const ForwardArgs args = prepare_forward(p, on);
     ForwardMaps maps{};
@@ -32,17 +31,16 @@ struct forward_launcher {
     }
     if (args.rows_form_boxes) {
       const int q_heads = p.h_h_k_ratio, o_heads = lesser(p.h_h_k_ratio, 16);
-      maps.queries = make_tensor_map(p.q_ptr, p.d,
-                                     {{p.h, p.q_head_stride, q_heads},
-                                      {p.total_q, p.q_row_stride, Config::kRows / q_heads},
-                                      {p.b, p.q_batch_stride}});
+      maps.queries = make_tensor_map(
+          p.q_ptr, p.d,
+          {{p.h, p.q_head_stride, q_heads}, {p.total_q, p.q_row_stride, kRows / q_heads}, {p.b, p.q_batch_stride}});
       maps.out = make_tensor_map(
           p.o_ptr, p.dv,
           {{p.h, p.o_head_stride, o_heads}, {p.total_q, p.o_row_stride, 16 / o_heads}, {p.b, p.o_batch_stride}});
     }
-    with_features(args.rule, args, args.is_raw, [&](auto features) {
-      launch<forward_kernel<Config, decltype(features)::value>>(on, p.num_sm, Config::kThreads,
-                                                                sizeof(ForwardShared<Config>), args, maps);
+    with_features<kD>(features_of(args.rule, args, args.is_raw), [&](auto features) {
+      using Config = ForwardConfig<Element, kD, kDv, kRows, decltype(features)::value>;
+      launch<forward_kernel<Config>>(on, p.num_sm, Config::kThreads, sizeof(ForwardShared<Config>), args, maps);
     });
   }
 };

@@ -29,7 +29,7 @@ CUTE_DEVICE void attend_slices(const ForwardArgs& args, Rings<Config>& rings, co
     for (; key < tile_end; key += step) {
       const auto products = own.multiply(args, keys, key - tile_key);
       if (key + step >= tile_end) rings.keys.release();
-      const auto weights = own.weigh(args, atom, products, key);
+      const auto weights = own.template weigh<Config::kFeatures>(args, atom, products, key);
       own.accumulate(args, weights, rings.values.wait_full(), key - tile_key);
     }
     rings.values.wait_full();
@@ -54,8 +54,9 @@ CUTE_DEVICE void run_narrow_atom(const ForwardArgs& args, ForwardShared<Config>&
   static_assert(sizeof(typename Exchange::Values) <= sizeof(rings.queries.slot()));
   const Exchange exchange{reinterpret_cast<typename Exchange::Values&>(rings.queries.slot()), shared.narrow_stats};
   const NarrowEnd<Element, Config::kDv, kNarrowWarps> end(args, atom, warp);
-  args.is_raw ? attend_slices<Config, true>(args, rings, exchange, warp, is_spare)
-              : attend_slices<Config, false>(args, rings, exchange, warp, is_spare);
+  Config::is_raw(args)
+      ? attend_slices<Config, Config::kFeatures == Features::all>(args, rings, exchange, warp, is_spare)
+      : attend_slices<Config, false>(args, rings, exchange, warp, is_spare);
   if (!is_spare) end.combine_warps(exchange);
   rings.queries.release();
   if (!is_spare) end.merge_if_last();

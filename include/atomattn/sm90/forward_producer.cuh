@@ -82,17 +82,17 @@ class CacheLoader {
     for_each_tile(atom, [&](int first_key, int rows, Barrier& landed) {
       // Lane i finds box i. One that lies wholly past the request gets page -1, which reads as zeros.
       const int row = lane_id() * box, key = first_key + row;
-      const KeyPlace place = place_of_key(args_, request, row < rows ? key : request.num_keys);
+      const KeyPlace place = place_of_key<Config::kFeatures>(args_, request, row < rows ? key : request.num_keys);
       const bool is_ragged = kIsValues && (key < data_begin || (key < data_end && key + box > data_end));
       uint32_t whole = __ballot_sync(kAllLanes, row < rows && !is_ragged);
       uint32_t ragged = kIsValues ? __ballot_sync(kAllLanes, row < rows && is_ragged) : 0;
       const int bytes =
-          __popc(whole) * box * ((Tile::kPanels + args_.is_raw) >> args_.is_raw) * sizeof(Element) * kPanelColumns;
+          __popc(whole) * box * ((Tile::kPanels + is_raw()) >> is_raw()) * sizeof(Element) * kPanelColumns;
 
       Tile& tile = tiles_.wait_empty();
       wait_for_tensors();
       if (whole >> lane_id() & 1)
-        load_box_alone(tile, row, cache().columns, map_, landed, hint, place.row, kv_head, place.page);
+        load_box_alone(tile, row, columns(), map_, landed, hint, place.row, kv_head, place.page);
       __syncwarp();
       CUTE_NO_UNROLL
       for (; ragged; ragged &= ragged - 1) {
@@ -106,11 +106,11 @@ class CacheLoader {
   // Calls load(first key, rows that the math warps will read, the barrier that they land at) for each tile.
   template <class Load>
   CUTE_DEVICE void for_each_tile(const Atom& atom, Load load) {
-    const int doubling = Config::kDoublesRawTiles && args_.is_raw && atom.is_narrow(), width = Tile::kRows << doubling;
+    const int doubling = Config::kDoublesRawTiles && is_raw() && atom.is_narrow(), width = Tile::kRows << doubling;
     int key = first_tile_key(args_, atom), remaining = num_key_tiles<Tile::kRows>(args_, atom, doubling);
     const int end = key + (atom.is_narrow() ? round_up(atom.key_end - key, kSliceKeys) : remaining * Tile::kRows);
     const int draw_at = AtomRing::draw_point(atom, remaining);
-    const bool widens = args_.is_raw && !uniform(atom.is_narrow());
+    const bool widens = is_raw() && !uniform(atom.is_narrow());
     PagePrefetcher prefetcher;
     CUTE_NO_UNROLL
     for (; remaining > 0; --remaining, key += width, tiles_.advance()) {
@@ -130,10 +130,13 @@ class CacheLoader {
   }
 
   CUTE_DEVICE void gather(Tile& tile, const Atom& atom, int first_key, Interval rows, Barrier& landed) const {
-    gather_rows(tile, rows, cache().columns, [&](int row) { return cache().row_of(args_, atom, first_key + row); });
+    gather_rows(tile, rows, columns(),
+                [&](int row) { return cache().template row_of<Config::kFeatures>(args_, atom, first_key + row); });
     landed.track_async_copies();
   }
 
+  CUTE_DEVICE int is_raw() const { return Config::is_raw(args_); }
+  CUTE_DEVICE Columns columns() const { return {cache().columns.count, is_raw()}; }
   CUTE_DEVICE auto cache() const { return kIsValues ? Cache<Element>::values(args_) : Cache<Element>::keys(args_); }
 
   const ForwardArgs& args_;

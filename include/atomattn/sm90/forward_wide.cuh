@@ -134,17 +134,17 @@ class WideGroup {
 
   template <int kPending>
   CUTE_DEVICE void finish_scores(const Atom& atom, Products& scores) {
-    const ListedKey tile = args_.rule.lists.look_up(atom.request, first_key_);
+    const ListedKey tile = look_up<Config::kFeatures>(args_.rule, atom.request, first_key_);
     wait_for_product<kPending>(scores);
     rings_.keys.release();
     if (--remaining_tiles_ == 0) rings_.queries.release();
-    apply_rule(args_, atom, 16 * warp_, scores_, scores, tile);
+    apply_rule<Config::kFeatures>(args_, atom, 16 * warp_, scores_, scores, tile);
   }
 
   // P = softmax(S)
   CUTE_DEVICE void weigh(Products& scores) {
     softmax_.weigh(scores, scale(), weights_, out_);
-    apply_dropout<RowsAsM>(args_, rings_.atoms.slot(), 16 * warp_, weights_, first_key_);
+    apply_dropout<RowsAsM, Config::kFeatures>(args_, rings_.atoms.slot(), 16 * warp_, weights_, first_key_);
     first_key_ += Config::kKeys;
   }
 
