@@ -170,5 +170,5 @@ WORKLOADS = [
     Workload("llama/train-large", TRANSFORMERS, partial(llama, train, 2, 8192)),
     Workload("llama/train-padded", TRANSFORMERS, partial(llama, train, 8, 2048, padded=True)),
     Workload("llama/generate", TRANSFORMERS, partial(llama, generate, 1, 128), NEW_TOKENS),
-    Workload("llama/generate-padded", TRANSFORMERS, partial(llama, generate, 16, 2048, padded=True), NEW_TOKENS),
+    Workload("llama/generate-padded", TRANSFORMERS, partial(llama, generate, 16, 2000, padded=True), NEW_TOKENS),
 ]

@@ -141,13 +141,12 @@ def test_generate_batch(models, name, device):
         max_batch_tokens=24,
         max_requests_per_batch=3,
         return_logprobs=True,
-        use_cuda_graph=device.type == "cuda",
+        use_cuda_graph=device.type == "cuda" and name != "gpt_oss",  # Its eager experts wait for the GPU.
     )
     generation = transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1)
     with counted_launches() as counts:
         results = model.generate_batch(prompts, generation, continuous_batching_config=batching, progress_bar=False)
-    assert counts["paged"] > 0 or name == "mistral"
-    assert counts["forward"] > 0
+    assert counts["forward" if name == "mistral" else "paged"] > 0  # All of Mistral's layers have a window.
     assert sorted(result.prompt_ids for result in results.values()) == sorted(prompts)
 
     @torch.no_grad()

@@ -83,6 +83,8 @@ def whole(name: str, value: object, least: int, most: int | None = MAX_LENGTH) -
 
 
 def flag(name: str, value: object) -> bool:
+    if value is True or value is False:
+        return value
     if isinstance(value, Tensor) or value not in (True, False):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
@@ -106,7 +108,7 @@ def window(value: Sequence[int] | None) -> Window:
     """The window as (left, right), with -1 for an open side."""
     if value is None:
         return -1, -1
-    if not isinstance(value, Sequence) or len(value) != 2:
+    if not isinstance(value, (tuple, Sequence)) or len(value) != 2:  # Asking for a tuple is faster.
         raise TypeError(f"window must be a pair (left, right), not {value!r}; a model's window of W is (W - 1, 0)")
     left, right = whole("window's left side", value[0], -1, None), whole("window's right side", value[1], -1, None)
     # No key is further than this from a query.

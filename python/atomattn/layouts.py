@@ -63,8 +63,8 @@ def lse_dtype(q: Tensor) -> torch.dtype:
 
 def empty_lse(q: Tensor) -> Tensor:
     """[H, T] for packed queries, and [B, H, S] for dense ones."""
-    shape = q.shape
-    return q.new_empty((shape[1], shape[0]) if len(shape) == 3 else shape[:3], dtype=lse_dtype(q))
+    first, heads, *rest = q.shape
+    return q.new_empty(*((heads, first) if len(rest) == 1 else (first, heads, rest[0])), dtype=lse_dtype(q))
 
 
 def lse_as_column(lse: Tensor) -> Tensor:

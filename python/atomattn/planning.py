@@ -33,7 +33,9 @@ def new_workspace(spec: PlanSpec, device: torch.device) -> Tensor:
     return torch.empty(workspace_bytes(spec, device), dtype=torch.uint8, device=device)
 
 
+@functools.lru_cache(maxsize=2048)
 def params_at(spec: PlanSpec, device: torch.device, address: int) -> _C.PlanParams:
+    """Callers share the result, and must not change it."""
     params = _C.PlanParams(_unplaced(spec, device)[0])
     params.workspace = address
     return params

@@ -220,7 +220,11 @@ def _attend(
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(q.device.type):
         dtype = torch.get_autocast_dtype(q.device.type)
         q, k, v = (x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in (q, k, v))
-    if extras.mask is not None and extras.packed_mask is None and torch.is_grad_enabled() and choice.suits_cute(q, v):
+    if extras.mask is not None and extras.packed_mask is None and _has_backward(q, k, v) and choice.suits_cute(q, v):
         extras = extras._replace(packed_mask=masks.pack(extras.mask, options.backend))  # Backward needs it too.
     result = training_ops.attend(q, k, v, extras, options, return_lse)
     return result if return_lse else result[0]
+
+
+def _has_backward(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    return torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)

@@ -154,7 +154,6 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.set_materialize_grads(False)
 
 
-@once_differentiable
 def _gradients(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
     out, lse, q, k, v, *extras = ctx.saved_tensors
     for_mask, for_sinks, *constants = ctx.needs_input_grad[3:]
@@ -163,7 +162,8 @@ def _gradients(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tu
     return *found[:3], found[3] if for_mask else None, found[-1] if for_sinks else None, *[None] * len(constants)
 
 
-torch.library.register_autograd("atomattn::attention", _gradients, setup_context=_save, lib=tracing.library)
+_gradients_once = once_differentiable(_gradients)
+torch.library.register_autograd("atomattn::attention", _gradients_once, setup_context=_save, lib=tracing.library)
 
 
 class _Attention(torch.autograd.Function):
@@ -178,4 +178,6 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return _gradients(ctx, *grads)
+        # The guard takes time, and matters only under `create_graph`.
+        guarded: Any = _gradients_once if torch.is_grad_enabled() else _gradients
+        return guarded(ctx, *grads)  # type: ignore[no-any-return]

@@ -144,7 +144,7 @@ def mask_gradient(q: Tensor, backend: str | None) -> Callable[..., Tensor]:
 
 
 def suits_cute(q: Tensor, v: Tensor) -> bool:
-    return q.dtype in _DTYPES["cute"] and all(_is_cute_head_size(size) for size in q.shape[-1:] + v.shape[-1:])
+    return q.dtype in _DTYPES["cute"] and all(map(_is_cute_head_size, q.shape[-1:] + v.shape[-1:]))
 
 
 def _is_cute_head_size(size: int) -> bool:

@@ -1,6 +1,7 @@
 """Launches the CuTe kernels. A `prepare` function returns the launch for any tensors laid out like its own."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -47,7 +48,7 @@ def prepare_attention(
     ) -> None:
         workspace = q.new_empty(size, dtype=torch.uint8) if size else None
         if offsets is not None and workspace is not None:
-            planning.fill(spec, workspace, packed_batch(*offsets))
+            planning.fill(spec, workspace, _packed_batch(*offsets))
         launch(q, k, v, out, lse, workspace, scoring)
 
     return attend
@@ -108,15 +109,15 @@ def prepare_backward(
     arch = hardware(q.device).arch
     splits = max(1, params.over_queries.num_splits), params.over_keys.num_splits, params.over_keys.num_splits
     allocators = [layouts.Allocator(x, heads_times=parts) for x, parts in zip((q, k, v), splits, strict=True)]
+    totals = [None if parts == 1 else layouts.Allocator(x) for x, parts in zip((q, k, v), splits, strict=True)]
     params.grad_q, params.grad_k, params.grad_v = (head_tensor(allocator.meta) for allocator in allocators)
 
     def differentiate(
         tensors: tuple[Tensor, ...], lse: Tensor, grad_lse: Tensor | None, offsets: Offsets, scoring: Scoring
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         addresses = [x.data_ptr() for x in tensors]
-        inputs = tensors[1:4]
-        if not in_place or any(address % 16 for address in addresses):
-            tensors = tuple(map(layouts.aligned, tensors))
+        if not in_place or math.gcd(*addresses) % 16:
+            inputs, tensors = tensors[1:4], tuple(map(layouts.aligned, tensors))
             dq, dk, dv, deltas = prepare_backward(band, deterministic, sequences, mask, has_dropout, *tensors)(
                 tensors, lse, grad_lse, offsets, scoring
             )
@@ -129,19 +130,13 @@ def prepare_backward(
                 if plan is not None:
                     placed = _C.PlanParams(plan)
                     placed.workspace += workspace.data_ptr() - STAND_IN_ADDRESS
-                    _C.plan_on_device(placed, packed_batch(*sides), device, stream)
+                    _C.plan_on_device(placed, _packed_batch(*sides), device, stream)
         lse, grad_lse = lse.contiguous(), None if grad_lse is None else grad_lse.contiguous()
-        addresses += [
-            *(x.data_ptr() for x in gradients),
-            lse.data_ptr(),
-            0 if grad_lse is None else grad_lse.data_ptr(),
-        ]
+        addresses += [0 if x is None else x.data_ptr() for x in (*gradients, lse, grad_lse)]
         variants, mask_addresses, _packed = _unpack(scoring)
         addresses += mask_addresses
         _C.backward(params, addresses, workspace.data_ptr(), scoring.scale, variants, arch, device, stream)
-        dq, dk, dv = (
-            x if parts == 1 else _sum_parts(model, x) for model, x, parts in zip(inputs, gradients, splits, strict=True)
-        )
+        dq, dk, dv = map(_sum_parts, gradients, totals)
         if not scoring.needs_deltas:
             return dq, dk, dv, None
         deltas = workspace[params.dsoftmax_sum - STAND_IN_ADDRESS :][: lse.nbytes]
@@ -157,10 +152,24 @@ def empty_packed_mask(mask: Tensor) -> Tensor:
 
 def pack_mask(mask: Tensor) -> Tensor:
     """For a mask as `Scoring` holds it, which is not empty."""
-    packed, device = empty_packed_mask(mask), mask.get_device()
+    params, size = _packing(None, mask)
+    packed, device = mask.new_empty(size, dtype=torch.uint8), mask.get_device()
     addresses = mask.data_ptr(), packed.data_ptr()
-    _C.pack_mask(mask_params(mask), addresses, device, torch._C._cuda_getCurrentRawStream(device))
+    _C.pack_mask(params, addresses, device, torch._C._cuda_getCurrentRawStream(device))
     return packed
+
+
+@layouts.by_layout
+def _packing(_: None, mask: Tensor) -> tuple[_C.Mask, int]:
+    return mask_params(mask), packed_mask_bytes(mask)
+
+
+def _packed_batch(cu_q: Tensor, cu_k: Tensor, spans: Tensor | None) -> _C.Batch:
+    """A model's layers pass the same offsets, and finding their description is faster than making it."""
+    return _batch_at((cu_q.data_ptr(), cu_k.data_ptr(), spans is not None and spans.data_ptr()), cu_q, cu_k, spans)
+
+
+_batch_at = layouts.by_layout(lambda _, *offsets: packed_batch(*offsets))
 
 
 def _unpack(scoring: Scoring) -> tuple[_C.Variants | None, tuple[int, int], Tensor | None]:
@@ -189,5 +198,7 @@ def _laid_out_like(model: Tensor, gradient: Tensor) -> Tensor:
     return gradient if gradient.stride() == target.stride() else target.copy_(gradient)
 
 
-def _sum_parts(model: Tensor, parts: Tensor) -> Tensor:
-    return torch.sum(torch.unflatten(parts, 1, (model.shape[1], -1)), 2, out=layouts.empty_following(model))
+def _sum_parts(parts: Tensor, total: layouts.Allocator | None) -> Tensor:
+    if total is None:
+        return parts
+    return torch.sum(torch.unflatten(parts, 1, (total.meta.shape[1], -1)), 2, out=total())

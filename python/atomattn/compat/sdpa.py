@@ -24,7 +24,7 @@ def scaled_dot_product_attention(
 
     `is_causal` aligns the first query with the first key. With `enable_gqa`, groups of query heads share a KV head.
     """
-    causal_offset: int | None = 0
+    causal_offset = 0 if is_causal else None
     if attn_mask is not None and _is_causal_bias(attn_mask):
         if is_causal:
             raise ValueError("is_causal must be False when attn_mask is a CausalBias")

@@ -82,9 +82,10 @@ def _new_random_state(query: Tensor, dropout_p: float, return_debug_mask: bool) 
     """The last results of torch's ops: a state whose first word is the seed of dropout, and two unused tensors."""
     if return_debug_mask:
         raise ValueError("return_debug_mask must be False: the dropped weights are never stored")
-    state = query.new_empty(2, dtype=torch.int64)
-    state = state.random_() if dropout_p else state
-    return state.view(torch.uint64), query.new_empty((), dtype=torch.uint64), query.new_empty(0)
+    state = query.new_empty(2, dtype=torch.uint64)
+    if dropout_p:
+        state.view(torch.int64).random_()
+    return state, query.new_empty((), dtype=torch.uint64), query.new_empty(0)
 
 
 def _dropout(dropout_p: float, state: Tensor) -> dict[str, Any]:
