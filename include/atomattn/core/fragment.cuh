@@ -98,6 +98,12 @@ CUTE_DEVICE float reduce_row(float value, Combine combine) {
   return value;
 }
 
+// The warp holds an 8 x 8 block of 16-bit values, two in each lane.
+CUTE_DEVICE uint32_t transpose_block(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // Two values rounded to 16 bits, in one register.
 template <class Element>
 CUTE_DEVICE uint32_t pack(float low, float high) {

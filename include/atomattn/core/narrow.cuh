@@ -129,8 +129,7 @@ class NarrowWarp {
     // An accumulator and a B operand hold their 8x8 blocks transposed.
     auto blocks = cute::recast<uint32_t>(weights);
     CUTE_UNROLL
-    for (int i = 0; i < size(blocks); ++i)
-      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(blocks(i)));
+    for (int i = 0; i < size(blocks); ++i) blocks(i) = transpose_block(blocks(i));
     return weights;
   }
 

@@ -16,23 +16,27 @@ bool has_heads(const Params& params) {
 
 // The params as a kernel takes them, with its divisions prepared.
 struct ForwardArgs : ForwardParams {
+  // What a plain call reads lies together, since each line of params costs a small call a cache miss.
   Divisor by_group, by_page, by_alignment;
-  ScoreRule rule;
+  bool rows_form_boxes;  // whether any aligned 16 rows are a rectangle of tokens and heads
   float out_scale;
+  const float *sinks, *v_scales;
+  ScoreRule rule;
   int is_raw;  // 1 for an FP8 cache, whose strides here count pairs of its numbers
   Widening widening;
-  bool rows_form_boxes;  // whether any aligned 16 rows are a rectangle of tokens and heads
 
   explicit ForwardArgs(const ForwardParams& params)
       : ForwardParams(params),
         by_group(h_h_k_ratio),
         by_page(greater(page_size, 1)),
         by_alignment(key_alignment),
+        rows_form_boxes((h_h_k_ratio & (h_h_k_ratio - 1)) == 0 && tile_rows % h_h_k_ratio == 0),
+        out_scale(Dropout(variants).scale * variants.v_scale.on_host()),
+        sinks(variants.sinks_ptr),
+        v_scales(variants.v_scale.ptr),
         rule(params, params),
-        out_scale(rule.dropout.scale * variants.v_scale.on_host()),
         is_raw(kv_type != CacheType::like_q),
-        widening(params),
-        rows_form_boxes((h_h_k_ratio & (h_h_k_ratio - 1)) == 0 && tile_rows % h_h_k_ratio == 0) {
+        widening(params) {
     for (int64_t* stride :
          {&k_batch_stride, &k_row_stride, &k_head_stride, &v_batch_stride, &v_row_stride, &v_head_stride})
       *stride >>= is_raw;
@@ -144,10 +148,10 @@ struct RowResult {
 
 CUTE_DEVICE RowResult finish_row(const ForwardArgs& args, RowStats stats, int head) {
   float factor = args.out_scale;
-  if (args.variants.v_scale.ptr) factor *= args.variants.v_scale.on_device(args.by_group.div(head));
-  if (args.variants.sinks_ptr) {
-    if (stats.sum == 0) return {0.f, args.variants.sinks_ptr[head]};
-    const float sink = args.variants.sinks_ptr[head] * float(M_LOG2E), base = fmaxf(stats.base, sink);
+  if (args.v_scales) factor *= args.variants.v_scale.on_device(args.by_group.div(head));
+  if (args.sinks) {
+    if (stats.sum == 0) return {0.f, args.sinks[head]};
+    const float sink = args.sinks[head] * float(M_LOG2E), base = fmaxf(stats.base, sink);
     const float decay = fast_exp2(stats.base - base);
     stats = {base, stats.sum * decay + fast_exp2(sink - base)};
     factor *= decay;

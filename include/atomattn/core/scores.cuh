@@ -66,7 +66,8 @@ struct Scores {
         if (rule.is_varied) {
           reread(rule).scale_and_cap(products, reread(atom));
           after_cap(first_key);
-          reread(rule).add_biases<View, kMostLoads>(products, reread(atom), first_key, tile.entry & kBiased, identify);
+          reread(rule).add_biases<View, kIsMirrored, kMostLoads>(products, reread(atom), first_key,
+                                                                 tile.entry & kBiased, identify);
         }
       }
       if (__builtin_expect(tile.entry & kHidden, false)) {

@@ -6,6 +6,7 @@
 
 #include "atomattn/core/dropout.cuh"
 #include "atomattn/core/extra_keys.cuh"
+#include "atomattn/mask/biases.cuh"
 #include "atomattn/mask/list_tiles.cuh"
 
 namespace atomattn {
@@ -28,11 +29,6 @@ CUTE_DEVICE void hide_by_bits(Row&& row, int first_bit, WordAt word_at) {
     if (!(words[bit / 32] & 1u << bit % 32)) row(column) = -INFINITY;
   }
 }
-
-// Who a row is. In the walk over keys it is a key, and its position counts among the queries.
-struct RowIdentity {
-  int batch, head, token, position;
-};
 
 // How products become base-2 scores. Softmax folds a positive scale into its exponent for free, so scores stay in units
 // of `softmax_scale` until then, and a plain rule leaves nothing to do.
@@ -80,7 +76,7 @@ struct ScoreRule {
     }
   }
 
-  template <class View, int kMostLoads, class Fragment, class Identify>
+  template <class View, bool kIsMirrored, int kMostLoads, class Fragment, class Identify>
   CUTE_DEVICE void add_biases(Fragment& products, const Atom& atom, int first_key, bool has_mask_bias,
                               Identify identify) const {
     auto scores = View::view(products);
@@ -88,8 +84,10 @@ struct ScoreRule {
       CUTE_UNROLL
       for (int r = 0; r < 2; ++r) add_alibi<View>(scores(r, _), identify(r), first_key);
     }
-    if (has_mask_bias)
-      add_bias<View, kMostLoads>(scores, {identify(0), identify(1)}, first_key, uniform(atom.request.num_keys));
+    if (!has_mask_bias) return;
+    const RowIdentity who[2] = {identify(0), identify(1)};
+    BiasAdder<View, kIsMirrored, kMostLoads>{mask, who, per_nat, first_key, uniform(atom.request.num_keys)}.add_to(
+        products);
   }
 
   template <class View, class Row>
@@ -106,45 +104,6 @@ struct ScoreRule {
     CUTE_UNROLL
     for (int column = 0; column < size(row); ++column)
       row(column) = fmaf(fabsf(ahead + View::offset_of_column(column)), -slope, row(column));
-  }
-
-  // Biases such as finfo.min swamp their scores, and all give the one lowest score. It is small enough for the LSE to
-  // still count them, which backward needs in a row that has no other.
-  template <class View, int kMostLoads, class Rows>
-  CUTE_DEVICE void add_bias(Rows&& rows, const RowIdentity (&who)[2], int first_key, int num_keys) const {
-    const int size_of = mask.type == MaskType::float32 ? 4 : 2, own_key = first_key + View::first_column();
-    const auto biases_of = [&](const RowIdentity& row) {
-      return static_cast<const char*>(mask.ptr) + mask.row_offset(row.batch, row.head, row.token) * size_of;
-    };
-    const char* biases[2] = {biases_of(who[0]), biases_of(who[1])};
-    const int64_t stride = mask.column_stride * size_of;
-    const float lowest = -0x1.1p16f * per_nat;
-    // The test also keeps ptxas from starting more loads at once than there are registers for.
-    constexpr int kCount = decltype(size(rows))::value,
-                  kAtOnce = kCount % kMostLoads == 0 ? kMostLoads : lesser(kCount, 8);
-    CUTE_UNROLL
-    for (int first = 0; first < kCount; first += kAtOnce) {
-      if (first_key + View::offset_of_column(first / 2) >= num_keys) break;
-      CUTE_UNROLL
-      for (int i = first; i < first + kAtOnce; ++i) {
-        const unsigned key = min(own_key + View::offset_of_column(i / 2), mask.columns - 1);
-        const float score = fmaf(load_bias(biases[i % 2] + key * stride), per_nat, rows(i));
-        asm("max.NaN.f32 %0, %1, %2;" : "=f"(rows(i)) : "f"(score), "f"(lowest));
-      }
-    }
-  }
-
-  // Branches on the type would make each load wait for the one before it.
-  CUTE_DEVICE float load_bias(const void* address) const {
-    float bias;
-    asm("{ .reg .pred wide, half; .reg .b32 bits; .reg .b16 low;"
-        "  setp.ne.b32 wide, %2, 0; setp.ne.b32 half, %3, 0;"
-        "  mov.b32 bits, 0; @wide ld.global.L2::128B.b32 bits, [%1]; @!wide ld.global.L2::128B.u16 bits, [%1];"
-        "  cvt.u16.u32 low, bits; prmt.b32 %0, bits, 0, %4; @half cvt.f32.f16 %0, low; }"
-        : "=&f"(bias)
-        : "l"(address), "r"(int(mask.type == MaskType::float32)), "r"(int(mask.type == MaskType::float16)),
-          "r"(mask.type == MaskType::float32 ? 0x3210 : 0x1044));
-    return bias;
   }
 };
 

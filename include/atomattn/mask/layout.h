@@ -17,10 +17,15 @@ enum MaskFlags : uint32_t { kVisible = 1, kHidden = 2, kBiased = 4 };
 // entry, which is also how a size of 1 broadcasts.
 struct MaskSide : Mask {
   int row_blocks, column_blocks;
+  int has_pairs;    // whether an aligned word holds the biases of two neighbouring keys
   uint32_t* words;  // [plane, column block, row], so that a warp's rows lie together
   uint8_t* blocks;  // [plane, row block, column block]
 
   MaskSide(const Mask& mask, bool is_mirrored) : Mask(mask) {
+    const int64_t odd = reinterpret_cast<uintptr_t>(ptr) / 2 | (batches > 1) * batch_stride |
+                        (heads > 1) * head_stride | (rows > 1) * row_stride;
+    has_pairs =
+        (type == MaskType::float16 || type == MaskType::bfloat16) && columns > 1 && column_stride == 1 && odd % 2 == 0;
     if (is_mirrored) {
       std::swap(rows, columns);
       std::swap(row_stride, column_stride);

@@ -77,15 +77,11 @@ class Scheduler {
     if (walk_.is_listed) wait_for_tensors();
     for (unsigned index = blockIdx.x; index < walk_.num_atoms;) {
       Atom atom = plan::dense_atom(walk_, index);
-      // A short atom would end before a late draw had brought the next. Other draws are late for the sake of balance,
-      // and so that the CTAs keep to the same heads in L2.
-      const bool is_short = atom.key_end - atom.key_begin <= 4 * walk_.tile_keys;
-      const bool draws_late = walk_.draws && !(is_short && index + 2 * AtomRing::kStages * gridDim.x < walk_.num_atoms);
-      if (!draws_late) atom.next = 0;
+      if (!walk_.draws) atom.next = 0;  // any but kNoAtom
       Atom& slot = atoms_.wait_empty();
       if (lane_id() == 0) slot = atom;
       publish();
-      if (walk_.draws) draws_late ? wait_to_draw() : wait_for_tensors();
+      if (walk_.draws) wait_to_draw();
       index = gridDim.x + (walk_.draws ? uniform(lane_id() == 0 ? atomicAdd(walk_.draws, 1) : 0) : index);
     }
   }
