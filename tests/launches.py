@@ -6,11 +6,12 @@ from unittest import mock
 
 from atomattn import serving, training_ops
 
-_PLACES = {
-    "forward": (training_ops, "_forward_launches"),
-    "backward": (training_ops, "_backward_launches"),
-    "paged": (serving, "_launches"),
-}
+_PLACES = [
+    ("forward", training_ops, "bare_call"),
+    ("forward", training_ops, "_forward_launches"),
+    ("backward", training_ops, "_backward_launches"),
+    ("paged", serving, "_launches"),
+]
 
 
 @contextlib.contextmanager
@@ -26,6 +27,6 @@ def counted_launches():
         return counted
 
     with contextlib.ExitStack() as stack:
-        for kind, (module, name) in _PLACES.items():
+        for kind, module, name in _PLACES:
             stack.enter_context(mock.patch.object(module, name, counting(kind, getattr(module, name))))
         yield counts

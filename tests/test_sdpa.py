@@ -11,6 +11,7 @@ from problems import Results, make_problem
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, bias, sdpa_kernel, varlen
 
+import atomattn
 from atomattn.compat.sdpa import scaled_dot_product_attention
 from atomattn.integrations.torch import register
 
@@ -90,6 +91,14 @@ def test_gradients(device, kind):
         )
     problem.check(results)
     assert counts == {"forward": 1, "backward": 1}
+
+
+def test_a_repeated_call_follows_its_options(device):
+    q, scale = torch.randn(1, 2, 9, 32, device=device).bfloat16(), torch.tensor(0.0)
+    for value, is_causal in [(0.5, True), (0.25, True), (0.25, False), (0.5, True)]:
+        expected = atomattn.attention(q, q, q, causal=is_causal, scale=value, return_lse=True)[0]
+        for given in (value, scale.fill_(value)):
+            assert torch.equal(scaled_dot_product_attention(q, q, q, is_causal=is_causal, scale=given), expected)
 
 
 def test_heads_that_do_not_fit_are_refused(device, sdpa):

@@ -81,6 +81,10 @@ def attention(
     a float mask. `sinks[h]` is one more score, with no value. Dropout draws its seed from torch's generator, unless it
     is given one as an int64 tensor. `deterministic` makes the gradients' bits repeatable.
     """
+    is_bare = window is None and chunk is None and mask is None and softcap is None and dropout_p == 0
+    is_bare = is_bare and alibi_slopes is None and sinks is None and dropout_seed is None
+    if is_bare and not return_lse and training_ops.is_repeatable(q, k, v, causal_offset, scale):
+        return training_ops.bare_call((causal, causal_offset, backend, deterministic, scale), q, k, v)(q, k, v)
     options = check_options(causal, window, causal_offset, chunk, backend, deterministic, scale, softcap, dropout_p)
     if mask is None and sinks is None and alibi_slopes is None and dropout_seed is None:
         return _attend(q, k, v, _NO_EXTRAS, options, return_lse)

@@ -1,6 +1,6 @@
 """The ops behind dense and packed attention, and what ties them together for autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from atomattn import layouts, masks, tracing
 from atomattn.backends import Attend, Differentiate, Offsets, Scoring, choice
 from atomattn.params import Band
 from atomattn.scoring import check_scoring, sink_gradients
-from atomattn.training_checks import Extras, Options, check_inputs, check_results
+from atomattn.training_checks import Extras, Options, check_inputs, check_options, check_results
 
 # Both ops end with the fields of Extras and of Options.
 _EXTRAS = len(Extras._fields)
@@ -33,14 +33,40 @@ def attend(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, wi
     return result
 
 
+def is_repeatable(q: Tensor, k: Tensor, v: Tensor, causal_offset: object, scale: object) -> bool:
+    """Whether the layouts and the options' values settle all that a call does, so that `bare_call` may serve it."""
+    return not (
+        tracing.is_traced(q)
+        or torch._C._is_any_autocast_enabled()
+        or (torch.is_grad_enabled() and torch._C._any_requires_grad(q, k, v))
+        or isinstance(causal_offset, Tensor)
+        or isinstance(scale, Tensor)
+    )
+
+
+@layouts.by_layout
+def bare_call(given: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    """Dense inference with few options, which are checked once. A small call's time is mostly the host's."""
+    causal, causal_offset, backend, deterministic, scale = given
+    options = check_options(causal, None, causal_offset, None, backend, deterministic, scale, None, 0.0)
+    launch, allocate = _prepare_forward(options[:-3], q, k, v)
+    scoring = check_scoring(q, scale, None, None, None)
+
+    def call(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        out = allocate()
+        launch(q, k, v, None, out, None, scoring)
+        return out
+
+    return call
+
+
 def differentiate(grad_out: Tensor, q: Tensor, *rest: Any) -> list[Tensor]:
     """Takes the arguments of the backward op."""
     backward = torch.ops.atomattn.attention_backward if tracing.is_traced(q) else _backward
     return backward(grad_out, q, *rest)
 
 
-@layouts.by_layout
-def _forward_launches(
+def _prepare_forward(
     fields: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor, *optional: Tensor | None
 ) -> tuple[Attend, layouts.Allocator]:
     options, extras = Options(*fields), Extras(*optional)
@@ -48,6 +74,9 @@ def _forward_launches(
     allocate = layouts.Allocator(q, last_size=v.shape[-1])
     prepare = choice.implementation(backend).prepare_attention
     return prepare(_band(options, extras), q, k, v, allocate.meta, sequences, *_variants(q, extras)), allocate
+
+
+_forward_launches = layouts.by_layout(_prepare_forward)
 
 
 @layouts.by_layout
