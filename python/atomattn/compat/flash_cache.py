@@ -68,7 +68,7 @@ def attend(
     check(None, q, k_cache, v_cache, out, *requests, *(() if new is None else new[:-1]))
     lengths, table, offsets, batch_idx, leftpad = requests
     if batch_idx is not None:
-        table = batch_idx[:, None] if table is None else table[batch_idx]
+        table = batch_idx[:, None] if table is None else _chosen_rows(table, batch_idx)
 
     rows = q.flatten(0, 1) if offsets is None else q
     if new is not None:
@@ -97,6 +97,11 @@ def _equal_lengths(q: Tensor, k_cache: Tensor, requests: Requests, new: NewToken
         length = k_cache.shape[1] * (1 if table is None else table.shape[1])
     batch = q.shape[0] if offsets is None else offsets.shape[0] - 1
     return torch.full((batch,), checks.whole("cache_seqlens", length, 0), device=q.device)
+
+
+def _chosen_rows(table: Tensor, indices: Tensor) -> Tensor:
+    """A row that the table lacks has no pages. Plain indexing would take another request's, or end the process."""
+    return torch.nn.functional.pad(table, (0, 0, 0, 1), value=-1)[indices.clamp(-1, table.shape[0])]
 
 
 def _append(
