@@ -21,6 +21,7 @@ def pytest_addoption(parser):
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
         help="name or local folder of the pretrained model that test_model.py runs",
     )
+    parser.addoption("--soak-steps", type=int, default=2000, help="serving steps that test_soak.py replays in a graph")
 
 
 def pytest_configure(config):
