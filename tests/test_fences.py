@@ -15,6 +15,7 @@ import atomattn
 pytestmark = pytest.mark.cuda
 
 PAGE, GAP = 2 << 20, 1 << 30
+SPOILED_BATCHES = 20
 
 
 @pytest.fixture(params=["start", "end"])
@@ -79,19 +80,22 @@ def spoiled(tensor, dice):
     """A copy with a few values, or all, that are extreme, negative, or just too large or small."""
     if tensor.dtype == torch.bool:
         return torch.rand_like(tensor, dtype=torch.float32) < dice.choice([0, 0.5, 1])
-    limits, values = torch.iinfo(tensor.dtype), tensor.cpu().flatten().clone()
+    limits, values = torch.iinfo(tensor.dtype), tensor.flatten().clone()
     for index in dice.sample(range(len(values)), min(len(values), dice.choice([0, 1, 3, 300]))):
         near = int(values[index]) % 2**20 + dice.randint(-200, 200)
         values[index] = dice.choice([limits.min, limits.max, 2**30, -1, 0, near, near, near, dice.randint(-9, 5000)])
-    return values.view(tensor.shape).to(tensor.device)
+    return values.view(tensor.shape)
 
 
-def overwrite_with_spoiled(fenced, clean, dice):
-    for name, tensor in fenced.items():
-        tensor.copy_(spoiled(clean[name], dice) if dice else clean[name])
+def spoil_in_turn(tensors):
+    """Yields each time that it has overwritten the tensors. The last time, they hold their own values again."""
+    pairs = [(tensor, tensor.to("cpu", copy=True)) for tensor in tensors]
+    for dice in [*map(random.Random, range(SPOILED_BATCHES)), None]:
+        for tensor, clean in pairs:
+            tensor.copy_(spoiled(clean, dice) if dice else clean, non_blocking=True)
+        yield
 
 
-SPOILED_BATCHES = 20
 WIDTHS = pytest.mark.parametrize("width", [torch.int32, torch.int64], ids=["int32", "int64"])
 BACKENDS = pytest.mark.parametrize("backend", ["cute", "triton"])
 
@@ -121,14 +125,10 @@ def test_spoiled_paged_metadata(fence, option, page_size, width, backend):
 
     clean = dict(zip(("cu_seqlens_q", "kv_lens", "block_table"), (x.to(width) for x in batch.metadata), strict=True))
     clean |= {name: x for name, x in options.items() if isinstance(x, torch.Tensor)}
-    metadata, tensors, out = (
-        {name: fence(x) for name, x in clean.items()},
-        [*map(fence, batch.tensors)],
-        fence(expected),
-    )
+    metadata = {name: fence(x) for name, x in clean.items()}
+    tensors, out = [*map(fence, batch.tensors)], fence(expected)
     plan.workspace = fence(plan.workspace)
-    for dice in [*map(random.Random, range(SPOILED_BATCHES)), None]:
-        overwrite_with_spoiled(metadata, clean, dice)
+    for _ in spoil_in_turn(metadata.values()):
         plan.update(**metadata)
         atomattn.paged_attention(*tensors, plan, out=out)
     assert_same_bits(out, expected)
@@ -150,8 +150,7 @@ def test_spoiled_packed_metadata(fence, option, kind, width, backend):
     fenced.offsets = {name: metadata[name] for name in problem.offsets}
     options = {"spans": metadata.get("spans"), "backend": backend}
     out, lse = map(fence, fenced.attend(*fenced.inputs, **options))
-    for dice in [*map(random.Random, range(SPOILED_BATCHES)), None]:
-        overwrite_with_spoiled(metadata, clean, dice)
+    for _ in spoil_in_turn(metadata.values()):
         forward, gradients = fenced.attend(*fenced.inputs, **options), fenced.backward(out, lse, **options)
     problem.check((*forward, *gradients))
 
@@ -163,10 +162,7 @@ def test_spoiled_deepspeed_atoms(fence, page_size):
     batch = make_batch(requests, "cuda", page_size=page_size)
     table, tensors, out = fence(batch.block_table), [*map(fence, batch.tensors)], fence(batch.q)
     atoms = fence(atomattn.build_atoms(*zip(*requests, strict=True), table, page_size=page_size))
-    fenced = {"table": table, "rows": atoms[:, 2:4], "keys": atoms[:, 5:]}
-    clean = {name: x.clone() for name, x in fenced.items()}
-    for dice in [*map(random.Random, range(SPOILED_BATCHES)), None]:
-        overwrite_with_spoiled(fenced, clean, dice)
+    for _ in spoil_in_turn([table, atoms[:, 2:4], atoms[:, 5:]]):
         atomattn.flash_attn_by_atoms(out, *tensors, atoms, 128**-0.5, True)
     batch.check(out)
 
@@ -180,7 +176,6 @@ def test_spoiled_slots_and_positions(fence, rotates, cache_dtype, width):
     clean = {name: torch.arange(40, dtype=width, device="cuda") for name in ("slots", "positions")[: 1 + rotates]}
     metadata, angles = {name: fence(x) for name, x in clean.items()}, torch.randn(40, 64, device="cuda")
     rotary = {"q": q, "cos": fence(angles.cos()), "sin": fence(angles.sin())} if rotates else {}
-    for dice in [*map(random.Random, range(SPOILED_BATCHES)), None]:
-        overwrite_with_spoiled(metadata, clean, dice)
+    for _ in spoil_in_turn(metadata.values()):
         atomattn.append_kv(k, v, *caches, **metadata, **rotary)
     assert_same_bits(caches[1].flatten(0, 1)[:40].float(), v.to(cache_dtype).float())

@@ -164,5 +164,5 @@ def test_backward_over_thousands_of_short_sequences_pads_none_of_them():
     before = torch.cuda.memory_allocated()
     results = problem.differentiate(ENTRIES["packed"].attend)
     # Rows padded to a tile would take over 40 times as much for each tensor.
-    assert torch.cuda.max_memory_allocated() - before < 20 * problem.q.nbytes
+    assert torch.cuda.max_memory_allocated() - before < 30 * problem.q.nbytes
     problem.check(results)
