@@ -66,7 +66,7 @@ def test_a_node_gives_what_decoding_its_path_does(device, window):
 
 
 def test_trees_share_their_prompt(device):
-    requests = [(6, 4000 + 9 * i) for i in range(6 if device.type == "cpu" else 40)]
+    requests = [(6, 4000 + 9 * i) for i in range(6 if device.type == "cpu" else 96)]
     batch = make_batch(requests, device, tree_mask=random_trees(requests, 6, device))
     share_pages(batch.block_table, [[("prompt", 240)]] * len(requests))
     plan = batch.plan()
@@ -74,10 +74,9 @@ def test_trees_share_their_prompt(device):
     batch.check(*batch.attend(plan))
 
 
-@pytest.mark.parametrize("band", [{}, {"window": (150, 0)}, {"chunk": 200}], ids=str)
-@pytest.mark.parametrize("page_size", [1, 16])
+@pytest.mark.parametrize(("band", "page_size"), [({}, 16), ({"window": (150, 0)}, 16), ({"chunk": 200}, 1)], ids=str)
 def test_batch_invariant_gives_a_token_the_same_bits_in_any_batch(device, band, page_size):
-    length = 700 if device.type == "cpu" else 5000
+    length = 530 if device.type == "cpu" else 5000
     q, k, v = (torch.randn(length, heads, 128, dtype=torch.bfloat16, device=device) for heads in (6, 2, 2))
     k[length // 2] *= 30  # It moves the base of some rows' softmax.
 

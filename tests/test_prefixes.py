@@ -131,6 +131,11 @@ def test_a_nested_tree_in_any_order_is_read_once():
     assert keys_in(llama_tree(paths).atoms) == 8 * (16 * (64 + 2 * 100 + 4 * 200) + 32 * 100)
 
 
+def test_pairs_of_requests_share():
+    atoms = llama_tree([[(i // 2, 96)] for i in range(64)]).atoms
+    assert keys_in(atoms) == 8 * (32 * 96 * 16 + 64 * 100)
+
+
 def test_a_long_prefix_is_split_for_one_wave():
     chains = llama_tree([[("document", 1030)]] * 32, own_keys=300).chains
     assert 50 < sum(chain[0].is_shared for chain in chains) == sum(chain[0].is_shared for chain in chains[:132])
@@ -142,10 +147,11 @@ def test_a_long_prefix_is_split_for_one_wave():
         ([[("short", 4)]] * 64, {}),
         ([[("few", 32)]] * 2, {}),
         ([[("cut", 500)]] * 64, {"window_left": 4095}),
+        ([[(i // 2, 96)] for i in range(64)], {"kv_element_bytes": 1}),
         ([[("off", 500)]] * 64, {"shares_prefixes": False}),
         ([[(i, 1), ("later", 500)] for i in range(64)], {}),
     ],
-    ids=["short", "few", "window", "off", "different-start"],
+    ids=["short", "few", "window", "fp8-pairs", "off", "different-start"],
 )
 def test_nothing_is_shared_where_it_cannot_or_does_not_pay(paths, changes):
     assert not any(atom.has_sharers for atom in llama_tree(paths, **changes).atoms)
@@ -156,8 +162,11 @@ def test_fewer_requests_share_when_slots_run_short():
     assert 100 < len({atom.request.first_token for atom in atoms if atom.is_narrow and atom.has_sharers}) < 600
 
 
-def shared_batch(device, *, prefills=(), page_size=16, q_lens=(1, 1, 1, 3), own=300, **options):
-    """Requests in a tree of three levels, a stranger, and prefills that start like the others."""
+def shared_batch(device, *, prefills=(), page_size=16, q_lens=(1, 1, 1, 3), own=0.15, **options):
+    """Requests in a tree of three levels, a stranger, and prefills that start like the others.
+
+    `own` is the most keys that a request has to itself, in levels.
+    """
     requests, unit = (16, 768) if device.type == "cpu" else (45, 2304)
     rng, pages = random.Random(0), unit // page_size
     paths = [
@@ -166,7 +175,7 @@ def shared_batch(device, *, prefills=(), page_size=16, q_lens=(1, 1, 1, 3), own=
     paths += [[], *[paths[0]] * len(prefills)]
     tokens = [*(rng.choice(q_lens) for _ in range(requests + 1)), *prefills]
     lengths = [
-        (q, q + page_size * sum(n for _, n in path) + rng.choice([0, 1, rng.randint(0, own)]))
+        (q, q + page_size * sum(n for _, n in path) + rng.choice([0, 1, rng.randint(0, int(own * unit))]))
         for q, path in zip(tokens, paths, strict=True)
     ]
     order = rng.sample(range(len(paths)), len(paths))
@@ -188,7 +197,7 @@ def sharing_plan(batch, **options):
         {"prefills": (40, 130)},
         {"page_size": 1, "heads": (7, 1), "head_dim": 256},
         {"page_size": 48, "causal": False, "q_lens": (8,)},
-        {"page_size": 256, "heads": (4, 4), "own": 9000, "dtype": torch.float16},
+        {"page_size": 256, "heads": (4, 4), "own": 3, "dtype": torch.float16},
     ],
     ids=["decodes", "prefills", "pages-of-1", "speculative", "long-suffixes"],
 )
@@ -213,6 +222,13 @@ def test_with_score_variants(device):
     slopes, sinks = torch.logspace(-3.5, -1, 8, device=device), torch.randn(8, device=device) + 3
     scoring = {"alibi_slopes": slopes, "sinks": sinks, "softcap": 5.0}
     batch.check(*batch.attend(sharing_plan(batch), **scoring), **scoring)
+
+
+def test_with_an_fp8_cache(device):
+    batch = shared_batch(device)
+    batch.k_cache, batch.v_cache = (x.to(torch.float8_e4m3fn) for x in (batch.k_cache, batch.v_cache))
+    scales = {"k_scale": torch.tensor([0.5, 1.5], device=device), "v_scale": 3.0}
+    batch.check(*batch.attend(sharing_plan(batch), **scales), **scales)
 
 
 def test_requests_whose_window_has_moved_on_keep_their_own_keys(device):

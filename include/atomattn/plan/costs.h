@@ -7,10 +7,11 @@
 
 namespace atomattn::plan {
 
-inline constexpr float kWideAtomCost = 0.5f;    // key tiles, to start and finish an atom
-inline constexpr float kWidePartCost = 2.5f;    // key tiles more, to write a partial result
-inline constexpr float kWideMergeCost = 0.35f;  // key tiles, to merge one more part
-inline constexpr float kSharedAtomCost = 9.f;   // key tiles, to gather queries, write a part and merge some rows
+inline constexpr float kWideAtomCost = 0.5f;     // key tiles, to start and finish an atom
+inline constexpr float kWidePartCost = 2.5f;     // key tiles more, to write a partial result
+inline constexpr float kWideMergeCost = 0.35f;   // key tiles, to merge one more part
+inline constexpr float kWideningSlowdown = 2.f;  // of a wide tile from an FP8 cache
+inline constexpr float kSharedAtomUs = 15;       // to gather queries, write a part and merge some rows
 
 // Narrow work is measured in bytes that an SM could read in the same time.
 inline constexpr int kNarrowAtomBytes = 64'000;    // to start and finish an atom
@@ -26,7 +27,8 @@ ATOMATTN_HD int bytes_per_key(const PlanParams& params) {
 ATOMATTN_HD int narrow_atom_cost(const PlanParams& params) { return kNarrowAtomBytes / bytes_per_key(params); }
 
 ATOMATTN_HD float wide_tile_us(const PlanParams& params) {
-  return 2.f * (params.tile_rows * params.tile_keys) * (params.d_rounded + params.dv_rounded) /
+  const float slowdown = params.kv_element_bytes == 1 ? kWideningSlowdown : 1.f;
+  return slowdown * 2.f * (params.tile_rows * params.tile_keys) * (params.d_rounded + params.dv_rounded) /
          params.rates.sm_flops_per_us;
 }
 

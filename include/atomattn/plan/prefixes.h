@@ -12,7 +12,7 @@ namespace atomattn::plan {
 
 inline constexpr int kMaxLevels = 4;
 inline constexpr int kMaxSearchers = 1 << 16;
-inline constexpr int kWarpColumns = 256;  // that a warp compares at once
+inline constexpr int kBlockLanes = 16, kBlockColumns = 256;  // lanes that compare a block of a row together
 
 template <class Team>
 class PrefixSearch {
@@ -23,16 +23,16 @@ class PrefixSearch {
 
   // Returns the number of nodes.
   ATOMATTN_HD int run() {
-    int warp_bits = 0;  // a power of two of warps compares each row
-    while (32 * count_ << (warp_bits + 1) <= Team::kThreads) ++warp_bits;
+    int block_bits = 0;  // a row has a power of two of blocks compared at once
+    while (kBlockLanes * count_ << (block_bits + 1) <= Team::kThreads) ++block_bits;
 
     ATOMATTN_NO_UNROLL
     for (int level = 0;; ++level) {
       team_.for_each(c_.batch.num_requests, [&](int i) { probe(i, level); });
       if (!team_.any(count_, [&](int i) { return join_group(i); })) return c_.totals->num_nodes;
-      team_.for_each(32 * count_ << warp_bits, [&](int i) {
-        const int warp = i >> 5, warps = 1 << warp_bits;
-        compare(warp >> warp_bits, (warp & (warps - 1)) * kWarpColumns + (i & 31), warps * kWarpColumns);
+      team_.for_each(kBlockLanes * count_ << block_bits, [&](unsigned i) {
+        const int block = i / kBlockLanes, blocks = 1 << block_bits;
+        compare(block >> block_bits, (block & (blocks - 1)) * kBlockColumns + i % kBlockLanes, blocks * kBlockColumns);
       });
       team_.for_each(count_, [&](int i) { conclude(i); });
     }
@@ -94,29 +94,33 @@ class PrefixSearch {
 
     ATOMATTN_NO_UNROLL
     for (int column = own.agreed + first, count; (count = team_.peek(end) - column) > 0; column += step) {
-      // The usual table needs no arithmetic between its loads.
-      const int32_t* plain = static_cast<const int32_t*>(table.ptr) + column;
+      // The usual table needs no arithmetic between its loads, and leaves the registers for more of them.
+      const auto plain = [&](int64_t row, int i) { return (static_cast<const int32_t*>(table.ptr) + row + column)[i]; };
       const auto any = [&](int64_t row, int i) { return table.at_offset(row + (column + i) * table.stride); };
-      team_.lower(end, column + (table.stride == 1 && !table.is_int64
-                                     ? first_difference(count, own_row, leaders_row,
-                                                        [&](int64_t row, int i) { return plain[row + i]; })
-                                     : first_difference(count, own_row, leaders_row, any)));
+      team_.lower(
+          end, column + (table.stride == 1 && !table.is_int64 ? first_difference<16>(count, own_row, leaders_row, plain)
+                                                              : first_difference<4>(count, own_row, leaders_row, any)));
     }
   }
 
-  // Looks at every 32nd of the next columns, with all its loads on their way together.
-  template <class PageAt>
+  // Looks at a lane's columns of a block, kAtOnce at a time, so that their loads share their latency.
+  template <int kAtOnce, class PageAt>
   ATOMATTN_HD static int first_difference(int count, int64_t row, int64_t other_row, PageAt page_at) {
-    decltype(page_at(0, 0)) differences[kWarpColumns / 32];
-    ATOMATTN_UNROLL
-    for (int i = 0; i < kWarpColumns; i += 32) {
-      const auto page = i < count ? page_at(row, i) : 0, other_page = i < count ? page_at(other_row, i) : 0;
-      differences[i / 32] = page ^ other_page;
+    constexpr int kNowhere = kMaxLength - 1;
+    int found = kNowhere;
+    ATOMATTN_NO_UNROLL
+    for (int first = 0; first < kBlockColumns && first < count && found == kNowhere; first += kAtOnce * kBlockLanes) {
+      decltype(page_at(0, 0)) pages[kAtOnce], other_pages[kAtOnce];
+      ATOMATTN_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int column = first + i * kBlockLanes;
+        pages[i] = column < count ? page_at(row, column) : 0;
+        other_pages[i] = column < count ? page_at(other_row, column) : 0;
+      }
+      ATOMATTN_UNROLL
+      for (int i = kAtOnce - 1; i >= 0; --i) found = pages[i] != other_pages[i] ? first + i * kBlockLanes : found;
     }
-    int first = kMaxLength - 1;
-    ATOMATTN_UNROLL
-    for (int i = kWarpColumns - 32; i >= 0; i -= 32) first = differences[i / 32] ? i : first;
-    return first;
+    return found;
   }
 
   // A leader makes its group a node if that pays. If not, a deeper node may take over its keys.
@@ -149,7 +153,7 @@ ATOMATTN_HD int find_prefixes(Team& team, const Context& c) {
     const int num_nodes = PrefixSearch<Team>(team, c, count).run();
     if (num_nodes == 0) break;
     const SharedAtoms uncut{c, num_nodes};
-    if (uncut.count(team)) return 1e-3f * uncut.total().gain_ns > kLeastGainUs * c.params.num_sm ? num_nodes : 0;
+    if (uncut.count(team)) return uncut.pays() ? num_nodes : 0;
   }
   return 0;
 }

@@ -10,7 +10,7 @@
 
 namespace atomattn::plan {
 
-inline constexpr float kLeastGainUs = 10;  // about what wide atoms and their merge add to a launch's latency
+inline constexpr int kReadersFromMemory = 4;  // if nothing is shared; any further ones may find a prefix in L2
 inline constexpr float kShortLaunchUs = 25;
 
 struct NodeTiles {
@@ -25,14 +25,15 @@ struct NodeTiles {
         row_tiles(divide_up(rows, params.tile_rows)),
         key_tiles(divide_up(node.keys.size(), params.tile_keys)) {}
 
-  // These two are one SM's time for one KV head. Only the first reader of a key waits for memory.
+  // These two are one SM's time for one KV head.
   ATOMATTN_HD float cost_us() const {
     const float products_us = row_tiles * key_tiles * wide_tile_us(params);
     return fmaxf(products_us, crowded_reading_us(params, node.keys.size()));
   }
   ATOMATTN_HD float gain_us() const {
     const float keys = node.keys.size();
-    const float apart_us = crowded_reading_us(params, keys) + (node.num_requests - 1) * reading_us(params, keys);
+    const int from_memory = lesser(node.num_requests, kReadersFromMemory), from_l2 = node.num_requests - from_memory;
+    const float apart_us = from_memory * crowded_reading_us(params, keys) + from_l2 * reading_us(params, keys);
     const float merge_bytes = node.parent == kNone ? kNarrowSplitBytes : kNarrowMergeBytes;
     return apart_us - cost_us() - row_tiles * (kWideAtomCost + kWidePartCost) * wide_tile_us(params) -
            node.num_requests * merge_bytes / params.rates.sm_bytes_per_us;
@@ -46,6 +47,9 @@ struct SharedAtoms {
   float halving_tiles = INFINITY;  // and in two at least, if it is longer than this
 
   ATOMATTN_HD const SharedWork& total() const { return c.shared_before[num_nodes]; }
+
+  // A shared atom's own latency adds to the launch's.
+  ATOMATTN_HD bool pays() const { return 1e-3f * total().gain_ns / c.params.num_sm > kSharedAtomUs; }
 
   // Cuts the nodes, fills shared_before, and tells whether the work fits the workspace.
   template <class Team>

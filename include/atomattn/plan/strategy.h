@@ -85,7 +85,7 @@ ATOMATTN_HD void run_wide_first(const Context& c, const Work& work, int wide_ato
   const int early = clamp((params.num_sm - wide_atoms) / params.head_lanes, 0, groups), late = groups - early;
   const float first_share = kLastShare * segments >= 4 * groups ? 1.f - kLastShare : 1.f;
   const float narrow_us = crowded_reading_us(params, work.narrow_length);
-  const float delay_us = wide_us / lesser(wide_atoms, params.num_sm) + kSharedAtomCost * wide_tile_us(params);
+  const float delay_us = wide_us / lesser(wide_atoms, params.num_sm) + kSharedAtomUs;
   const float early_share = fminf(first_share, early * (first_share + late * delay_us / narrow_us) / groups);
 
   const auto add_round = [&](int most, float share_after) {
@@ -108,7 +108,6 @@ ATOMATTN_HD void choose_strategy(Team& team, const Context& c, const SharedWork&
   Work work = c.all_work();
   const float wide_us = work.wide_cost * wide_tile_us(params), shared_us = 1e-3f * shared.cost_ns;
   const bool shared_leads = shared.atoms > 0 && shared_us >= wide_us;
-  const int wide_atoms = shared.atoms + int(lesser<int64_t>(work.wide_units, params.num_sm));
   const float fitting_parts = 2.f * max_partials / float(work.wide_units + 1);
   const int most_parts = lesser(work.longest_wide, int(clamp<float>(fitting_parts, 1, kMaxWideParts)));
   work.wide_cost += shared.steps;
@@ -118,7 +117,9 @@ ATOMATTN_HD void choose_strategy(Team& team, const Context& c, const SharedWork&
     const WideOption best = best_option(params, work, c.totals->options, most_parts);
     Strategy& strategy = c.totals->strategy = {best.limit};
     if (shared_leads) {
-      run_wide_first(c, work, wide_atoms, shared_us + wide_us, strategy);
+      const int64_t others = work.wide_units * divide_up(work.longest_wide, best.limit);
+      run_wide_first(c, work, shared.atoms + int(lesser<int64_t>(others, params.num_sm)), shared_us + wide_us,
+                     strategy);
     } else if (work.narrow_requests > 0) {
       run_side_by_side(c, work, best.ctas, strategy);
     }
