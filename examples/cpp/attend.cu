@@ -40,7 +40,7 @@ static atomattn::ForwardParams causal_params(const Element* q, const Element* k,
   p.tile_rows = p.partial_stride = kTile.rows;
   p.tile_keys = p.box_rows = kTile.keys;
   p.num_atoms = p.num_sm = kHeads * atomattn::divide_up(kTokens, kTile.rows);
-  p.num_splits = p.last_heads = p.key_alignment = 1;
+  p.num_splits = p.last_heads = 1;
   return p;
 }
 

@@ -11,7 +11,7 @@ namespace atomattn {
 struct BandParams {
   int32_t window_size_left, window_size_right;  // -1 is open
   int32_t attention_chunk;                      // 0 is off
-  int32_t key_alignment;  // an atom's first key tile starts at a multiple of this; a power of two in backward
+  int32_t key_alignment = 1;  // an atom's first key tile starts at a multiple of this; a power of two in backward
   bool is_causal;
   bool is_mirrored;  // queries and keys have swapped sides
   bool is_listed;    // under a mask, atoms count their keys along a list of tiles

@@ -40,6 +40,9 @@ CUTE_DEVICE void store_row(const Row& row, float factor, Element* target, int nu
 
 // Stores the LSE, and returns what each row's weighted sum is multiplied by.
 CUTE_DEVICE float2 finish_rows(const ForwardArgs& args, const Atom& atom, int first_row, const RowStats (&stats)[2]) {
+  if (!args.softmax_lse_ptr && !args.varies_by_head)
+    return {args.out_scale * stats[0].normalizer(), args.out_scale * stats[1].normalizer()};
+
   // Of the four lanes that share two rows, the even ones finish the first and the odd ones the second.
   const int lane = lane_id();
   const RowPlace place = place_of(args, atom, first_row + RowsAsM::row(lane % 2));

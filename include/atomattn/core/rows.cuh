@@ -19,8 +19,8 @@ struct ForwardArgs : ForwardParams {
   // What a plain call reads lies together, since each line of params costs a small call a cache miss.
   Divisor by_group, by_page, by_alignment;
   bool rows_form_boxes;  // whether any aligned 16 rows are a rectangle of tokens and heads
+  bool varies_by_head;   // whether finishing a row takes more than out_scale
   float out_scale;
-  const float *sinks, *v_scales;
   ScoreRule rule;
   int is_raw;  // 1 for an FP8 cache, whose strides here count pairs of its numbers
   Widening widening;
@@ -31,9 +31,8 @@ struct ForwardArgs : ForwardParams {
         by_page(greater(page_size, 1)),
         by_alignment(key_alignment),
         rows_form_boxes((h_h_k_ratio & (h_h_k_ratio - 1)) == 0 && tile_rows % h_h_k_ratio == 0),
+        varies_by_head(variants.sinks_ptr || variants.v_scale.ptr),
         out_scale(Dropout(variants).scale * variants.v_scale.on_host()),
-        sinks(variants.sinks_ptr),
-        v_scales(variants.v_scale.ptr),
         rule(params, params),
         is_raw(kv_type != CacheType::like_q),
         widening(params) {
@@ -148,13 +147,15 @@ struct RowResult {
 
 CUTE_DEVICE RowResult finish_row(const ForwardArgs& args, RowStats stats, int head) {
   float factor = args.out_scale;
-  if (args.v_scales) factor *= args.variants.v_scale.on_device(args.by_group.div(head));
-  if (args.sinks) {
-    if (stats.sum == 0) return {0.f, args.sinks[head]};
-    const float sink = args.sinks[head] * float(M_LOG2E), base = fmaxf(stats.base, sink);
-    const float decay = fast_exp2(stats.base - base);
-    stats = {base, stats.sum * decay + fast_exp2(sink - base)};
-    factor *= decay;
+  if (__builtin_expect(args.varies_by_head, false)) {
+    factor *= args.variants.v_scale.on_device(args.by_group.div(head));
+    if (const float* sinks = args.variants.sinks_ptr) {
+      if (stats.sum == 0) return {0.f, sinks[head]};
+      const float sink = sinks[head] * float(M_LOG2E), base = fmaxf(stats.base, sink);
+      const float decay = fast_exp2(stats.base - base);
+      stats = {base, stats.sum * decay + fast_exp2(sink - base)};
+      factor *= decay;
+    }
   }
   return {factor * stats.normalizer(), stats.lse()};
 }
