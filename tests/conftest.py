@@ -46,7 +46,7 @@ def dtype(request):
 @pytest.fixture(autouse=True)
 def fuse_early(monkeypatch):
     """Lets problems that the float64 oracle can afford reach the fused backward pass at head size 128 too."""
-    monkeypatch.setitem(backward._FUSED_MIN_KEYS, 128, backward._FUSED_MIN_KEYS[64])
+    monkeypatch.setitem(backward._FUSED_MIN_KEYS, (90, 128), backward._FUSED_MIN_KEYS[90, 64])
 
 
 @pytest.fixture(autouse=True)

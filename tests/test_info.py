@@ -22,7 +22,12 @@ def test_command_lists_versions_and_devices():
     [
         ((9, 0), [80, 90], "", "(sm90), cute backend, sm90 kernels"),
         ((9, 0), [80, 90], "sm80", "(sm90), cute backend, sm80 kernels"),
-        ((8, 9), [80], "", "(sm89), cute backend, sm80 kernels"),
+        ((9, 0), [80, 90], "sm86", "(sm90), cute backend, sm86 kernels"),
+        ((8, 0), [80], "", "(sm80), cute backend, sm80 kernels"),
+        ((8, 9), [80], "", "(sm89), cute backend, sm86 kernels"),
+        ((10, 0), [80], "", "(sm100), cute backend, sm80 kernels"),
+        ((12, 0), [80], "", "(sm120), cute backend, sm86 kernels"),
+        ((8, 6), [80], "sm80", "refused: ATOMATTN_SCHEDULES=sm80 needs 163 KB"),
         ((8, 6), [90], "", "refused: this build of atomattn has no kernels for sm80"),
         ((7, 5), [80], "", "refused: this GPU is sm75"),
         ((9, 0), [90], "fast", "refused: ATOMATTN_SCHEDULES must be"),

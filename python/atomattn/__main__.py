@@ -7,13 +7,13 @@ import platform
 import torch
 
 from atomattn import _C, backends
-from atomattn.params.hardware import kernel_arch
+from atomattn.params.hardware import schedules_of
 
 
 def describe_gpu(device: torch.device) -> str:
     major, minor = torch.cuda.get_device_capability(device)
     try:
-        verdict = f"{backends.choose(device)} backend, sm{kernel_arch(device)} kernels"
+        verdict = f"{backends.choose(device)} backend, sm{schedules_of(device)} kernels"
     except (RuntimeError, ValueError) as error:
         verdict = f"refused: {error}"
     return f"{torch.cuda.get_device_name(device)} (sm{major}{minor}), {verdict}"

@@ -57,15 +57,16 @@ static void launch_backward(const BackwardParams& p, const Destination& on) {
     if (walk.draws) args.walk.draws = p.counters + pass;
     return args;
   };
-  launch<prepare_backward_kernel<Element, kDv>>(on, row_blocks(p), kRowThreads, 0, p);
+  using Sum = std::conditional_t<kArch == 90, QueryGradientSum, InterleavedQueryGradientSum>;
+  launch<prepare_backward_kernel<Element, kDv, Sum>>(on, row_blocks(p), kRowThreads, 0, p);
   if constexpr (can_fuse_backward(kArch, kD, kDv)) {
     if (p.dq_accum_ptr) {
       Passes::template launch_pass<kGradQ | kGradK | kGradV>(args_of(p.over_keys, 0), on);
-      return launch<finish_backward_kernel<Element, kD>>(on, row_blocks(p), kRowThreads, 0, p);
+      return launch<finish_backward_kernel<Element, kD, Sum>>(on, row_blocks(p), kRowThreads, 0, p);
     }
   }
   Passes::template launch_pass<kGradQ>(args_of(p.over_queries, 0), on);
-  if constexpr (kDv <= 128) {
+  if constexpr (can_fuse_backward(kArch, kD, kDv) || kDv <= 128) {
     Passes::template launch_pass<kGradK | kGradV>(args_of(p.over_keys, 1), on);
   } else {
     // Both gradients together would fill a thread's registers.
@@ -150,9 +151,9 @@ struct OwnRows {
   }
 
   // The LSE and D of a tile's queries, be they owned or streamed.
-  CUTE_DEVICE auto query_stats(const QueryStats<Config::kStreamed>* streamed, int stage) const {
+  CUTE_DEVICE auto query_stats(const QueryStats<Config::kStreamed>* streamed, int stage, int first_query = 0) const {
     if constexpr (Config::kOwnsKeys) {
-      const int first = RowsAsM::first_column();
+      const int first = first_query + RowsAsM::first_column();
       return std::pair(ByColumn{streamed[stage].lse_log2 + first}, ByColumn{streamed[stage].deltas + first});
     } else {
       return std::pair(lse, deltas);
@@ -194,22 +195,25 @@ struct OwnRows {
     return first_streamed;
   }
 
-  CUTE_DEVICE void store(const BackwardArgs& args, const Atom& atom, int first_row) {
+  // Warps that share rows each hold one `share` of their columns.
+  CUTE_DEVICE void store(const BackwardArgs& args, const Atom& atom, int first_row, int share = 0) {
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
       const int row = first_row + RowsAsM::row(r);
-      const auto target = [&](const HeadTensor& tensor) {
+      const auto target = [&](const HeadTensor& tensor, int column) {
         const int token = atom.request.first_token + atom.first_row + row;
         const int head = atom.kv_head * atom.num_parts + atom.part;
-        return row < atom.num_rows ? row_of<typename Config::Element>(tensor, atom.request.batch, token, head)
+        return row < atom.num_rows ? row_of<typename Config::Element>(tensor, atom.request.batch, token, head) + column
                                    : nullptr;
       };
       if constexpr (Config::kHasScoreGradients) {
         store_row(RowsAsM::view(grad_own)(r, _), args.scale_softmax,
-                  target(Config::kOwnsKeys ? args.grad_k : args.grad_q), args.d);
+                  target(Config::kOwnsKeys ? args.grad_k : args.grad_q, share * Config::kD),
+                  args.d - share * Config::kD);
       }
       if constexpr (Config::kHasValueGradients) {
-        store_row(RowsAsM::view(grad_values)(r, _), args.rule.dropout.scale, target(args.grad_v), args.dv);
+        store_row(RowsAsM::view(grad_values)(r, _), args.rule.dropout.scale, target(args.grad_v, share * Config::kDv),
+                  args.dv - share * Config::kDv);
       }
     }
   }

@@ -1,7 +1,7 @@
 // The two kernels around the backward pass's main ones. Both run at memory speed, with eight lanes for each row of q.
 #pragma once
 
-#include "atomattn/core/gradients.cuh"
+#include "atomattn/core/query_sums.cuh"
 #include "atomattn/launch.cuh"
 
 namespace atomattn {
@@ -32,7 +32,7 @@ struct OwnRow {
 };
 
 // Computes D and the base-2 LSE, and zeroes what the main kernels add to.
-template <class Element, int kDv>
+template <class Element, int kDv, class Sum>
 static __global__ void __launch_bounds__(kRowThreads)
     prepare_backward_kernel(const __grid_constant__ BackwardParams params) {
   using Eight = cutlass::AlignedArray<Element, 8>;
@@ -62,40 +62,28 @@ static __global__ void __launch_bounds__(kRowThreads)
     params.dsoftmax_sum[index] = isinf(lse) ? 0.f : delta - (params.grad_lse_ptr ? params.grad_lse_ptr[index] : 0.f);
   }
   for (int panel = 0; params.dq_accum_ptr && panel < params.d_rounded / 64; ++panel) {
-    float4* sum = QueryGradientSum::row(params, own.batch, own.token, own.head, panel);
-    sum[own.lane] = sum[own.lane + 8] = {};
+    float4* sum = Sum::row(params, own.batch, own.token, own.head, panel);
+    sum[own.lane * Sum::kSlotStride] = sum[(own.lane + 8) * Sum::kSlotStride] = {};
   }
 }
 
-// Scales and rounds the float32 sum into grad_q. A pair of lanes takes 16 columns.
-template <class Element, int kD>
+// Scales and rounds the float32 sum into grad_q.
+template <class Element, int kD, class Sum>
 static __global__ void __launch_bounds__(kRowThreads)
     finish_backward_kernel(const __grid_constant__ BackwardParams params) {
   const OwnRow own(params);
-  const bool exists = own.token < params.seqlen_q, is_high = own.lane % 2;
-  const float scale = params.scale_softmax;
+  const bool exists = own.token < params.seqlen_q;
   float4 slots[kD / 64][2] = {};
   CUTE_UNROLL
   for (int i = 0; i < kD / 32; ++i) {
-    const float4* sum = QueryGradientSum::row(params, own.batch, own.token, own.head, i / 2);
-    if (exists) slots[i / 2][i % 2] = sum[QueryGradientSum::slot(own.token, own.lane / 2, 2 * is_high + i % 2)];
+    const float4* sum = Sum::row(params, own.batch, own.token, own.head, i / 2);
+    if (exists) slots[i / 2][i % 2] = sum[Sum::slot_to_read(own.token, own.lane, i % 2) * Sum::kSlotStride];
   }
   CUTE_UNROLL
   for (int panel = 0; panel < kD / 64; ++panel) {
-    uint32_t kept[2], traded[2];
-    CUTE_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const float4 slot = slots[panel][i];
-      const uint32_t low = pack<Element>(slot.x * scale, slot.y * scale),
-                     high = pack<Element>(slot.z * scale, slot.w * scale);
-      kept[i] = is_high ? high : low;
-      traded[i] = __shfl_xor_sync(kAllLanes, is_high ? low : high, 1);
-    }
+    const uint4 rounded = Sum::template to_columns<Element>(slots[panel], params.scale_softmax, own.lane);
     const int eight = 8 * panel + own.lane;
-    if (exists && 8 * eight < params.d) {
-      reinterpret_cast<uint4*>(own.in<Element>(params.grad_q))[eight] =
-          is_high ? uint4{traded[0], traded[1], kept[0], kept[1]} : uint4{kept[0], kept[1], traded[0], traded[1]};
-    }
+    if (exists && 8 * eight < params.d) reinterpret_cast<uint4*>(own.in<Element>(params.grad_q))[eight] = rounded;
   }
 }
 

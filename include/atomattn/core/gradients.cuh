@@ -1,4 +1,4 @@
-// The backward pass's maths on one tile, and the layout of its float32 sum for grad_q.
+// The backward pass's maths on one tile.
 //
 //   P = exp(S - LSE),   dS = P * (dP - D),   where D = rowsum(dO * O) - grad_lse
 #pragma once
@@ -73,17 +73,5 @@ CUTE_DEVICE void to_score_gradients(Fragment& gradients, const Fragment& probabi
     gradients(i + 1) = probabilities(i + 1) * (gradients(i + 1) - delta.y);
   }
 }
-
-// The sum is [batch, head, panel, token, 64], so a warp's 16 rows are one block. A row is 16 slots of four floats, in
-// the order that a RowsAsM accumulator writes fastest: lane i of the four that share the row holds columns 2i, 2i + 1,
-// 2i + 8 and 2i + 9 of each 16, and odd tokens swap slots to stay clear of their neighbours' banks.
-struct QueryGradientSum {
-  static CUTE_DEVICE float4* row(const BackwardParams& params, int batch, int token, int head, int panel) {
-    const int64_t plane = (int64_t(batch) * params.h + head) * (params.d_rounded / 64) + panel;
-    return reinterpret_cast<float4*>(params.dq_accum_ptr) + (plane * params.seqlen_q + token) * 16;
-  }
-
-  static CUTE_DEVICE int slot(int token, int sixteen, int lane) { return (sixteen ^ (token & 1)) * 4 + lane; }
-};
 
 }  // namespace atomattn

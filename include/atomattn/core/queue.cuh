@@ -1,8 +1,8 @@
 // How a CTA finds its next chain of atoms.
 #pragma once
 
-#include "atomattn/atom.h"
 #include "atomattn/core/fragment.cuh"
+#include "atomattn/params.h"
 
 namespace atomattn {
 
@@ -40,5 +40,10 @@ class AtomQueues {
   Schedule* schedule_;
   Schedule initial_;
 };
+
+// The index of the dense atom that follows `index` in this CTA. A whole warp calls this.
+CUTE_DEVICE unsigned next_dense_index(const Walk& walk, unsigned index) {
+  return gridDim.x + (walk.draws ? uniform(lane_id() == 0 ? atomicAdd(walk.draws, 1) : 0) : index);
+}
 
 }  // namespace atomattn

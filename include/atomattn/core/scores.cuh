@@ -33,7 +33,12 @@ struct DoNothing {
 // The scores of a thread's two rows.
 template <class View, bool kIsMirrored = false>
 struct Scores {
-  static constexpr int kMostLoads = kIsMirrored ? 8 : 16;  // of biases, in the registers that are left
+  // Of biases, in the registers that are left. Before Hopper, a warp holds two blocks of rows.
+#if __CUDA_ARCH__ >= 900
+  static constexpr int kMostLoads = kIsMirrored ? 8 : 16;
+#else
+  static constexpr int kMostLoads = kIsMirrored ? 4 : 2;
+#endif
 
   Interval keys[2];
 

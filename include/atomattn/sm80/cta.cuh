@@ -1,58 +1,61 @@
-// The frame of a persistent kernel whose four warps all load and all multiply. Two CTAs share an SM where its shared
-// memory allows, so that one's waits and exponentials run beside the other's products.
+// The frame of a persistent kernel whose warps all load and all multiply. Two CTAs of four warps share an SM where its
+// shared memory allows, so that one's waits and exponentials run beside the other's products.
 #pragma once
 
-#include "atomattn/core/gather.cuh"
 #include "atomattn/core/queue.cuh"
 #include "atomattn/plan/dense.h"
+#include "atomattn/sm80/loads.cuh"
 
 namespace atomattn::sm80 {
 
-inline constexpr int kWarps = 4, kThreads = 32 * kWarps;
-inline constexpr int kMostSharedBytes = 99 << 10;  // on sm86 and sm89
+inline constexpr int kWarps = 4;  // in forward
 
-// Waits until at most kPending later groups of copies are on their way, for the whole CTA.
-template <int kPending>
-CUTE_DEVICE void wait_for_tiles() {
-  cute::cp_async_wait<kPending>();
-  __syncthreads();
-}
+// For one CTA, and for each of two on sm80.
+constexpr int most_shared_bytes(int arch) { return (arch == 86 ? 99 : 163) << 10; }
+inline constexpr int kMostPairedBytes = 81 << 10;
 
-// Each warp copies its share of a tile's rows. `address_of(row)` is as for gather_rows.
-template <class Tile, class AddressOf>
-CUTE_DEVICE void load_tile(Tile& tile, int warp, Columns columns, AddressOf address_of) {
-  constexpr int kShare = greater(Tile::kRows / kWarps, 8);
-  const int first = warp * kShare;
-  if (first < Tile::kRows) gather_rows<kShare>(tile, first, address_of(first + lane_id() % kShare), columns);
-}
-
-// It lies in shared memory, to leave the registers to the maths.
-struct AtomFinder {
-  Atom atom;
-  AtomQueues queues;
-  int index;
+// It lies in shared memory, to leave the registers to the maths. One warp calls its functions.
+class AtomFinder {
+ public:
+  Atom atom;       // has no rows when none remains
+  Atom next;       // has no rows unless `look_ahead` found it
   int32_t unused;  // where prefetches land
 
-  // One warp calls this. It leaves an atom without rows when none remains.
-  CUTE_DEVICE void find(const Walk& walk, bool is_first) {
-    int next = blockIdx.x;
+  CUTE_DEVICE void advance(const Walk& walk, bool is_first) {
+    if (is_first || uniform(next.num_rows) == 0) find_next(walk, is_first);
+    if (lane_id() > 0) return;
+    atom = next;
+    next.num_rows = 0;
+  }
+
+  // Finds the next atom while this one's first tiles load. Near a launch's end the draw waits, which balances the SMs.
+  CUTE_DEVICE void look_ahead(const Walk& walk) {
+    const bool is_safe = walk.atoms ? atom.next != kNoAtom : !walk.draws || index_ + 4 * gridDim.x < walk.num_atoms;
+    if (uniform(is_safe)) find_next(walk, false);
+  }
+
+ private:
+  CUTE_DEVICE void find_next(const Walk& walk, bool is_first) {
+    unsigned index = blockIdx.x;
     if (walk.atoms) {
-      AtomQueues own = is_first ? AtomQueues(walk.schedule) : queues;
-      next = is_first ? own.first() : atom.next != kNoAtom ? atom.next : own.draw();
+      AtomQueues own = is_first ? AtomQueues(walk.schedule) : queues_;
+      index = is_first ? own.first() : atom.next != kNoAtom ? atom.next : own.draw();
       __syncwarp();
-      if (lane_id() == 0) queues = own;
+      if (lane_id() == 0) queues_ = own;
     } else if (!is_first) {
-      const unsigned drawn = gridDim.x + (walk.draws ? uniform(lane_id() == 0 ? atomicAdd(walk.draws, 1) : 0) : index);
-      next = drawn < walk.num_atoms ? int(drawn) : kNoAtom;
+      index = next_dense_index(walk, index_);
       __syncwarp();
     }
     if (lane_id() > 0) return;
-    index = next;
-    atom = next == kNoAtom ? Atom{} : walk.atoms ? walk.atoms[next] : plan::dense_atom(walk, next);
+    index_ = index;
+    next = index >= walk.num_atoms ? Atom{} : walk.atoms ? walk.atoms[index] : plan::dense_atom(walk, index);
   }
+
+  AtomQueues queues_;
+  unsigned index_;
 };
 
-// Calls run(tiles, atom, unused) for each of this CTA's atoms.
+// Calls run(tiles, atom, finder) for each of this CTA's atoms.
 template <class Tiles>
 struct Cta {
   Tiles tiles;
@@ -60,14 +63,15 @@ struct Cta {
 
   template <class Run>
   static CUTE_DEVICE void for_each_atom(const Walk& walk, int warp, Run run) {
-    static_assert(sizeof(Cta) <= kMostSharedBytes);
     extern __shared__ __align__(1024) char shared_bytes[];
-    Cta& cta = *reinterpret_cast<Cta*>(shared_bytes);
+    // Compiled for a later GPU, each use of the array's own name would hold a register.
+    Cta& cta =
+        *static_cast<Cta*>(__cvta_shared_to_generic(uint32_t(opaque(cute::cast_smem_ptr_to_uint(shared_bytes)))));
     for (bool is_first = true;; is_first = false) {
-      if (warp == 0) cta.finder.find(walk, is_first);
+      if (warp == 0) cta.finder.advance(walk, is_first);
       __syncthreads();
       if (uniform(cta.finder.atom.num_rows) == 0) return;
-      run(cta.tiles, cta.finder.atom, cta.finder.unused);
+      run(cta.tiles, cta.finder.atom, cta.finder);
       cute::cp_async_fence();
       wait_for_tiles<0>();
     }

@@ -26,7 +26,7 @@ struct NarrowTiles {
   }
 };
 
-template <bool kIsRaw, class Element, int kD, int kDv>
+template <Features kFeatures, bool kIsRaw, class Element, int kD, int kDv>
 CUTE_DEVICE void attend_slices(const ForwardArgs& args, const Atom& atom, NarrowTiles<Element, kD, kDv>& tiles,
                                int warp, int32_t& unused) {
   constexpr int kStages = NarrowTiles<Element, kD, kDv>::kStages;
@@ -44,7 +44,7 @@ CUTE_DEVICE void attend_slices(const ForwardArgs& args, const Atom& atom, Narrow
   };
 
   int key = uniform(first_tile_key(args, atom)) + teams.first_slice(warp) * kSliceKeys;
-  load_tile(tiles.queries, warp, args.d, [&](int row) { return query_row<Element>(args, atom, row); });
+  load_scattered<kWarps>(tiles.queries, warp, args.d, [&](int row) { return query_row<Element>(args, atom, row); });
   cute::cp_async_fence();
   CUTE_NO_UNROLL
   for (int stage = 0; stage < kStages; ++stage) {
@@ -63,7 +63,7 @@ CUTE_DEVICE void attend_slices(const ForwardArgs& args, const Atom& atom, Narrow
     const auto products = own.multiply(args, slice.keys, 0);
     __syncwarp();
     load(slice.keys, Cache<Element>::keys(args), next_key);
-    const auto weights = own.weigh(args, atom, products, key);
+    const auto weights = own.template weigh<kFeatures>(args, atom, products, key);
     wait_for_oldest();
     own.accumulate(args, weights, slice.values, 0);
     __syncwarp();
@@ -76,12 +76,13 @@ CUTE_DEVICE void attend_slices(const ForwardArgs& args, const Atom& atom, Narrow
   __syncthreads();
 }
 
-template <class Element, int kD, int kDv>
+template <Features kFeatures, class Element, int kD, int kDv>
 CUTE_DEVICE void run_narrow_atom(const ForwardArgs& args, const Atom& atom, NarrowTiles<Element, kD, kDv>& tiles,
                                  int warp, int32_t& unused) {
   const NarrowEnd<Element, kDv, kWarps> end(args, atom, warp);
-  args.is_raw ? attend_slices<true>(args, atom, tiles, warp, unused)
-              : attend_slices<false>(args, atom, tiles, warp, unused);
+  constexpr bool kMayBeRaw = kFeatures == Features::all;
+  kMayBeRaw&& args.is_raw ? attend_slices<kFeatures, kMayBeRaw>(args, atom, tiles, warp, unused)
+                          : attend_slices<kFeatures, false>(args, atom, tiles, warp, unused);
   end.combine_warps(tiles.exchange());
   end.merge_if_last();
 }

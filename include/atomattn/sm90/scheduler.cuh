@@ -82,7 +82,7 @@ class Scheduler {
       if (lane_id() == 0) slot = atom;
       publish();
       if (walk_.draws) wait_to_draw();
-      index = gridDim.x + (walk_.draws ? uniform(lane_id() == 0 ? atomicAdd(walk_.draws, 1) : 0) : index);
+      index = next_dense_index(walk_, index);
     }
   }
 

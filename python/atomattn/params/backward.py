@@ -11,9 +11,9 @@ from atomattn.params.hardware import Hardware, hardware
 from atomattn.params.plan import packed_spec, plan_params
 from atomattn.params.variants import mask_params, reserve_lists
 
-# Fusing saves two of seven products, but its sum for grad_q costs memory traffic and slows the other five. By padded
-# head size, it pays from this many keys a query on.
-_FUSED_MIN_KEYS = {64: 800, 128: 3000}
+# Fusing saves two of seven products, but its sum for grad_q costs memory traffic and slows the other five. By
+# architecture and padded head size, it pays from this many keys a query on.
+_FUSED_MIN_KEYS = {(90, 64): 800, (90, 128): 3000, (80, 64): 160, (80, 128): 160, (80, 192): 160, (80, 256): 160}
 
 
 class BackwardLaunch(NamedTuple):
@@ -41,7 +41,8 @@ def backward_params(
 ) -> BackwardLaunch:
     """For tensors that are dense, [B, H, S, D], or hold this many packed `sequences`, [T, H, D]. None may be empty."""
     params, scratch, machine = _C.BackwardParams(), walk.Scratch(), hardware(q.device)
-    tile = _C.backward_tile(machine.arch, q.shape[-1], v.shape[-1])
+    tile = _C.backward_tile(machine.schedules, q.shape[-1], v.shape[-1])
+    machine = machine.running(tile)
     params.grad_o, params.q, params.k, params.v, params.o = map(head_tensor, (grad_out, q, k, v, out))
     params.b, params.seqlen_q, params.h, _ = _rows_first(q).shape
     _, params.seqlen_k, params.h_k, _ = _rows_first(k).shape
@@ -54,7 +55,7 @@ def backward_params(
     params.softmax_lse_log2_ptr, params.dsoftmax_sum = scratch.take(4 * rows), scratch.take(4 * rows)
     fused = not deterministic and _fusing_pays(params, machine, band, sequences)
     if fused:
-        params.dq_accum_ptr = scratch.take(4 * rows * params.d_rounded)
+        params.dq_accum_ptr = scratch.take(4 * -(-rows // 8) * 8 * params.d_rounded)  # rows may lie in blocks of 8
 
     def build(over: _C.Walk, heads: int, own_rows: int, streamed_rows: int, band: walk.Band) -> _C.PlanParams | None:
         over.b, over.h_k, over.h_h_k_ratio = params.b, heads, 1
@@ -70,6 +71,7 @@ def backward_params(
         spec = packed_spec(band, sequences, own_rows, streamed_rows, (heads, heads), (params.d, params.dv))
         plan = plan_params(spec, q.device)
         plan.tile_rows, plan.tile_keys = tile.rows, tile.keys
+        plan.num_sm, plan.rates.sm_flops_per_us = machine.num_sm, machine.sm_flops_per_us
         plan.fixed_parts = over.num_splits = splits
         plan.workspace = scratch.take(_C.Workspace(plan).bytes)
         walk.follow_plan(over, plan)
@@ -103,7 +105,7 @@ def _fusing_pays(params: _C.BackwardParams, machine: Hardware, band: walk.Band, 
     end = keys if right < 0 else min(keys, middle_position + right)
     most = band.chunk / (2 if band.causal else 1) if band.chunk else keys
     share = 0.5 if params.mask.rows > 1 and params.mask.columns > 1 else 1  # a guess at what a mask leaves
-    return bool(share * min(end - first, most) >= _FUSED_MIN_KEYS[params.d_rounded])
+    return bool(share * min(end - first, most) >= _FUSED_MIN_KEYS[machine.arch, params.d_rounded])
 
 
 def _choose_splits(over: _C.Walk, machine: Hardware, sequences: int | None) -> int:

@@ -85,9 +85,10 @@ def spread(walk: _C.Walk, machine: Hardware, splits: int, head_bytes: int) -> bo
     walk.num_splits, walk.num_atoms = splits, walk.num_atoms * splits
     walk.num_sm = min(machine.num_sm, walk.num_atoms)
     is_even = min(lengths) == max(lengths) and not walk.listed_tiles
-    # Over many waves even equal atoms gain, since SMs differ in their share of the bandwidth.
+    # Over many waves even equal atoms gain, since SMs differ in their share of the bandwidth. Only Hopper has a
+    # warp to spare for the draw.
     if is_even or walk.num_atoms <= machine.num_sm:
-        return bool(walk.num_atoms > 8 * machine.num_sm)
+        return machine.arch == 90 and bool(walk.num_atoms > 8 * machine.num_sm)
     # A wave and a half of shrinking atoms evens out the SMs, but their heads have to share L2.
     heads = -(-3 * machine.num_sm // 2 // (row_tiles(walk) * splits))
     walk.last_heads = max(1, min(walk.b * walk.h_k, heads, machine.l2_bytes // 2 // head_bytes))
