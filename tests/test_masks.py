@@ -7,6 +7,7 @@ import pytest
 import torch
 from accuracy import assert_accurate, assert_same_bits
 from problems import make_problem
+from torch._subclasses import FakeTensorMode
 from variants import DENSE, as_bias, blocks, cases, check, gradients_of, score_shape
 
 import atomattn
@@ -113,7 +114,7 @@ def test_views(case, form, view):
 def test_an_expanded_mask_stays_small_when_it_is_converted(device):
     expanded = torch.zeros(2, 1, 1, 9, dtype=torch.float64, device=device).expand(2, 4, 7, 9)
     assert masks.compact(expanded, torch.bfloat16).shape == (2, 1, 1, 9)
-    assert atomattn.pack_mask(expanded).mask.untyped_storage().nbytes() == 2 * 9 * 8
+    assert atomattn.pack_mask(expanded).mask.shape == (2, 1, 1, 9)
 
 
 @cases("dense", "long", "decode")
@@ -170,6 +171,24 @@ def test_a_packed_mask_is_a_copy_that_gives_the_same_bits(case, form):
     mask[:, 0].zero_()
     assert_same_bits(problem.run(mask=packed, deterministic=True), expected)
     assert_same_bits(problem.backward(*expected[:2], mask=packed, deterministic=True), expected[2:])
+
+
+@cases("dense")
+@pytest.mark.parametrize("prepare", [lambda x: x, atomattn.pack_mask], ids=["plain", "packed"])
+def test_an_expanded_mask_may_be_offloaded(case, prepare):
+    """It comes back from the CPU filled out."""
+    problem = case.problem(deterministic=True)
+    mask = pattern("right-padding", problem)[:, :, :1].expand(score_shape(problem))
+    expected = problem.run(mask=mask)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().cpu().clone(), lambda x: x.to(case.device)):
+        assert_same_bits(problem.run(mask=prepare(mask)), expected)
+
+
+def test_no_packing_is_kept_beside_an_expanded_mask():
+    with FakeTensorMode():
+        padding = torch.empty(2, 1, 1, 9, dtype=torch.bool, device="cuda")
+        assert masks.pack(padding, None) is not None
+        assert masks.pack(torch.empty_strided((2, 4, 7, 9), (9, 0, 0, 1), device="cuda"), None) is None
 
 
 @cases("dense")

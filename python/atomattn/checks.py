@@ -63,11 +63,12 @@ def caches(
     )
 
 
+def is_expanded(value: Tensor) -> bool:
+    return any(stride == 0 and size > 1 for size, stride in zip(value.shape, value.stride(), strict=True))
+
+
 def writable(name: str, value: Tensor) -> None:
-    if (
-        any(size > 1 and stride == 0 for size, stride in zip(value.shape, value.stride(), strict=True))
-        and value.numel()
-    ):
+    if is_expanded(value) and value.numel():
         raise ValueError(f"{name} is written to, so it must not be an expanded view")
 
 
@@ -128,6 +129,13 @@ def real(name: str, value: float) -> float:
     if not finite:
         raise ValueError(f"{name} must be finite, not {value}")
     return float(value)
+
+
+def softcap(value: float | None) -> float:
+    """The cap, with 0 for none."""
+    if (cap := 0.0 if value is None else real("softcap", value)) < 0:
+        raise ValueError(f"softcap must be positive, or 0 or None for no cap, not {cap}")
+    return cap
 
 
 def scale(name: str, value: float | None, head_dim: int) -> float:

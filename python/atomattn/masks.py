@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from atomattn import tracing
+from atomattn import checks, tracing
 from atomattn.backends import choice, cute
 
 _DTYPES = (torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -21,14 +21,17 @@ class PackedMask(NamedTuple):
 def pack_mask(mask: Tensor) -> PackedMask:
     """Prepares a mask once for many calls. The result holds a copy, so later changes to `mask` do not reach it."""
     _check_kind(mask)
-    copy = mask.clone() if mask.requires_grad else _collapsed(mask).clone().expand(mask.shape)
+    copy = (mask if mask.requires_grad else _collapsed(mask)).clone()
     return PackedMask(copy, pack(copy, None))
 
 
 def pack(mask: Tensor, backend: str | None) -> Tensor | None:
-    """The mask in the form that the cute kernels read, or None if they will not run."""
+    """The mask in the form that the cute kernels read, to keep beside it, or None if they will not run.
+
+    An expanded mask gets None too: offloading or moving it fills it out, and its packing would then not fit.
+    """
     _check_kind(mask)
-    if not (mask.is_cuda and mask.numel() and backend in (None, "cute")):
+    if not (mask.is_cuda and mask.numel() and backend in (None, "cute")) or checks.is_expanded(mask):
         return None
     packed: Tensor = (torch.ops.atomattn.pack_mask if tracing.is_traced(mask) else _pack)(mask.detach())
     return packed
