@@ -6,7 +6,7 @@ from accuracy import assert_accurate, assert_accurate_lse, assert_accurate_paged
 from batches import make_batch
 
 from atomattn import reference
-from atomattn.compat import flash_attn, flash_attn_3
+from atomattn.compat import flash_attn, flash_attn_3, unplanned
 
 CAPACITY, CACHED = 48, [30, 7, 16]
 
@@ -220,6 +220,14 @@ def test_compiles_as_one_graph(device):
         expected = [x.clone() for x in caches]
         assert_same_bits(compiled(q, *caches, k, v, lengths), decode(q, *expected, k, v, lengths))
         assert_same_bits(caches, expected)
+
+
+def test_compiled_calls_keep_no_memory(device):
+    """Under `mode="reduce-overhead"` it would lie in the graphs' pool, which torch refuses."""
+    (q, k, v), caches = random(device, 3, 2, 1, 2, 64), [random(device, 2, 32, 2, 64) for _ in range(2)]
+    unplanned._kept_for.cache_clear()
+    torch.compile(decode, backend="eager", fullgraph=True)(q, *caches, k, v, torch.tensor([3, 9], device=device))
+    assert not unplanned._kept_for.cache_info().currsize
 
 
 @pytest.mark.cuda

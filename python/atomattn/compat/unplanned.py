@@ -1,4 +1,4 @@
-"""Paged attention for callers that hold no plan. Every call updates one of a few plans that are kept between calls."""
+"""Paged attention for callers that hold no plan. An eager call updates one of a few plans that are kept for it."""
 
 import functools
 import threading
@@ -57,12 +57,16 @@ def attend(
 ) -> tuple[Tensor, Any]:
     """Returns the output, and the LSE if it is asked for. The caller has checked the tensors' ranks."""
     if not tracing.is_traced(q):
-        return _attend(q, k_cache, v_cache, batch, planning, scores, out, with_lse)
+        offsets, kv_lens, table = batch
+        sizes = q.shape, v_cache.shape, k_cache.dtype, kv_lens.shape if table is None else table.shape
+        kept = _kept_for(_queue(q), planning, sizes, offsets is None)
+        return _attend(kept, q, k_cache, v_cache, batch, planning, scores, out, with_lse)
     result, lse = torch.ops.atomattn.unplanned_attention(q, k_cache, v_cache, *batch, *planning, *scores)
     return result if out is None else out.copy_(result), lse
 
 
 def _attend(
+    kept: _Kept,
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
@@ -77,7 +81,7 @@ def _attend(
         q,
         k_cache,
         v_cache,
-        _current_plan(q, k_cache, v_cache, batch, planning),
+        _current_plan(kept, q, k_cache, v_cache, batch, planning),
         out=out,
         scale=scale,
         softcap=softcap,
@@ -108,10 +112,8 @@ def _queue(q: Tensor) -> tuple[int, ...]:
     return threading.get_ident(), device, stream, _C.capture_id(device, stream)
 
 
-def _current_plan(q: Tensor, k_cache: Tensor, v_cache: Tensor, batch: Batch, planning: Planning) -> Plan:
+def _current_plan(kept: _Kept, q: Tensor, k_cache: Tensor, v_cache: Tensor, batch: Batch, planning: Planning) -> Plan:
     offsets, kv_lens, table = batch
-    sizes = q.shape, v_cache.shape, k_cache.dtype, kv_lens.shape if table is None else table.shape
-    kept = _kept_for(_queue(q), planning, sizes, offsets is None)
     if kept.plan is None:
         requests = len(kv_lens)
         if offsets is None:
@@ -154,4 +156,5 @@ def _current_plan(q: Tensor, k_cache: Tensor, v_cache: Tensor, batch: Batch, pla
     lambda q, k_cache, v_cache, *_: (q.new_empty(*q.shape[:2], v_cache.shape[3]), layouts.empty_lse(q)),
 )
 def _attend_op(q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return _attend(q, k_cache, v_cache, rest[:3], Planning(*rest[3:9]), Scores(*rest[9:]))
+    # The compiler's own CUDA graphs raise if anything but their results outlives them in their memory.
+    return _attend(_Kept(), q, k_cache, v_cache, rest[:3], Planning(*rest[3:9]), Scores(*rest[9:]))
