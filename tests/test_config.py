@@ -21,7 +21,11 @@ def test_a_config_is_a_frozen_value():
         config.causal = False
 
 
-@pytest.mark.parametrize("option", [{"window": 7}, {"dropout_p": 0.1}, {"backend": "abacus"}, {"chunk": 0}], ids=str)
+@pytest.mark.parametrize(
+    "option",
+    [{"window": 7}, {"dropout_p": 0.1}, {"backend": "abacus"}, {"chunk": 0}, {"softcap": -1.0}, {"scale": "1"}],
+    ids=str,
+)
 def test_a_bad_option_is_refused_at_once(option):
     with pytest.raises((TypeError, ValueError), match=next(iter(option))):
         Config.for_inference(**option)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from atomattn import checks
 from atomattn.backends import choice
 from atomattn.training import attention, varlen_attention
 from atomattn.training_checks import Options, check_options
@@ -27,6 +28,10 @@ class Config:
 
     def __post_init__(self) -> None:
         options = self.checked()
+        checks.softcap(self.softcap)
+        checks.flag("differentiable", self.differentiable)
+        if self.scale is not None:
+            checks.real("scale", self.scale)
         if self.window is not None:
             object.__setattr__(self, "window", (options.left, options.right))
         if self.backend is not None:

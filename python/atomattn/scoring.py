@@ -18,8 +18,7 @@ def check_scoring(
     scale = checks.scale("scale", scale, q.shape[-1])
     if softcap is None and alibi_slopes is None and sinks is None:
         return _scaled_only(scale)
-    if (softcap := 0.0 if softcap is None else checks.real("softcap", softcap)) < 0:
-        raise ValueError(f"softcap must be positive, or 0 or None for no cap, not {softcap}")
+    softcap = checks.softcap(softcap)
     return Scoring(scale, softcap, _by_head("alibi_slopes", alibi_slopes, q), _by_head("sinks", sinks, q))
 
 

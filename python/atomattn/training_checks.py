@@ -101,11 +101,10 @@ def _check_packing(options: Options, q: Tensor, extras: Extras) -> int:
     """Returns the number of sequences."""
     if extras.mask is not None:
         raise ValueError("mask must be None for packed sequences")
-    if extras.spans is not None and checks.integers("spans", extras.spans, "tokens", "2", device=q.device).shape != (
-        len(q),
-        2,
-    ):
-        raise ValueError(f"spans must have the shape [tokens, 2] = [{len(q)}, 2], not {list(extras.spans.shape)}")
+    if extras.spans is not None:
+        shape = list(checks.integers("spans", extras.spans, "tokens", "2", device=q.device).shape)
+        if shape != [len(q), 2]:
+            raise ValueError(f"spans must have the shape [tokens, 2] = [{len(q)}, 2], not {shape}")
     if options.causal_offset is not None:
         raise ValueError("causal_offset must be None for packed sequences, whose offsets follow from their lengths")
     counts = [

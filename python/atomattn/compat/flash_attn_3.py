@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atomattn import checks, merge_states
+from atomattn import checks, fp8, merge_states
 from atomattn.compat import flash_cache, flash_shared
 from atomattn.compat.flash_cache import Requests
 from atomattn.compat.unplanned import Scores
@@ -244,7 +244,7 @@ def get_scheduler_metadata(
 def _check_queries(q: Tensor, qv: None, only_qv: bool = False) -> None:
     if qv is not None or only_qv:
         raise ValueError("qv must be None: MLA decode is not supported")
-    if isinstance(q, Tensor) and q.dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
+    if isinstance(q, Tensor) and q.dtype in fp8.DTYPES:
         raise TypeError(f"q has the dtype {q.dtype}, but FP8 queries are not supported: only the cache may be FP8")
 
 
