@@ -177,11 +177,11 @@ def test_a_packed_mask_is_a_copy_that_gives_the_same_bits(case, form):
 @pytest.mark.parametrize("prepare", [lambda x: x, atomattn.pack_mask], ids=["plain", "packed"])
 def test_an_expanded_mask_may_be_offloaded(case, prepare):
     """It comes back from the CPU filled out."""
-    problem = case.problem(deterministic=True)
-    mask = pattern("right-padding", problem)[:, :, :1].expand(score_shape(problem))
-    expected = problem.run(mask=mask)
+    problem = case.problem()
+    mask = problem.options["mask"] = pattern("right-padding", problem)[:, :, :1].expand(score_shape(problem))
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().cpu().clone(), lambda x: x.to(case.device)):
-        assert_same_bits(problem.run(mask=prepare(mask)), expected)
+        results = problem.run(mask=prepare(mask))
+    problem.check(results)
 
 
 def test_no_packing_is_kept_beside_an_expanded_mask():
