@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include <numbers>
+#include <optional>
 
 #include "atomattn/plan/on_host.h"
 #include "bind.h"
@@ -20,7 +21,8 @@ void move_pointers(uintptr_t distance, T*&... pointers) {
 }
 
 template <class Params>
-void launch_scaled(Params& params, double scale, const Variants* variants, int arch, int device, uintptr_t stream) {
+void launch_scaled(Params& params, double scale, const std::optional<Variants>& variants, int arch, int device,
+                   uintptr_t stream) {
   params.scale_softmax = float(scale);
   params.scale_softmax_log2 = float(scale * std::numbers::log2e);
   if (variants) params.variants = *variants;
@@ -30,7 +32,7 @@ void launch_scaled(Params& params, double scale, const Variants* variants, int a
 // Params are built once for each layout. A call brings only what changes, into its own copy of them.
 
 void forward(ForwardParams p, const std::array<uintptr_t, 7>& tensors, uintptr_t workspace, double scale,
-             const Variants* variants, int arch, int device, uintptr_t stream) {
+             const std::optional<Variants>& variants, int arch, int device, uintptr_t stream) {
   set_pointers(tensors, p.q_ptr, p.k_ptr, p.v_ptr, p.o_ptr, p.softmax_lse_ptr, p.mask.ptr, p.mask.packed);
   move_pointers(workspace - reinterpret_cast<uintptr_t>(p.workspace), p.atoms, p.schedule, p.block_table, p.covered,
                 p.sharers, p.token_keys, p.tree_bits, p.draws, p.listed_tiles, p.oaccum_ptr, p.partial_stats,
@@ -39,7 +41,7 @@ void forward(ForwardParams p, const std::array<uintptr_t, 7>& tensors, uintptr_t
 }
 
 void backward(BackwardParams p, const std::array<uintptr_t, 12>& tensors, uintptr_t workspace, double scale,
-              const Variants* variants, int arch, int device, uintptr_t stream) {
+              const std::optional<Variants>& variants, int arch, int device, uintptr_t stream) {
   set_pointers(tensors, p.grad_o.ptr, p.q.ptr, p.k.ptr, p.v.ptr, p.o.ptr, p.grad_q.ptr, p.grad_k.ptr, p.grad_v.ptr,
                p.softmax_lse_ptr, p.grad_lse_ptr, p.mask.ptr, p.mask.packed);
   const uintptr_t distance = workspace - reinterpret_cast<uintptr_t>(p.workspace);

@@ -20,6 +20,7 @@ struct ForwardArgs : ForwardParams {
   Divisor by_group, by_page, by_alignment;
   bool rows_form_boxes;  // whether any aligned 16 rows are a rectangle of tokens and heads
   bool varies_by_head;   // whether finishing a row takes more than out_scale
+  bool has_rare_band;    // chunks, spans or a tree
   float out_scale;
   ScoreRule rule;
   int is_raw;  // 1 for an FP8 cache, whose strides here count pairs of its numbers
@@ -32,6 +33,7 @@ struct ForwardArgs : ForwardParams {
         by_alignment(key_alignment),
         rows_form_boxes((h_h_k_ratio & (h_h_k_ratio - 1)) == 0 && tile_rows % h_h_k_ratio == 0),
         varies_by_head(variants.sinks_ptr || variants.v_scale.ptr),
+        has_rare_band(attention_chunk > 0 || token_keys),
         out_scale(Dropout(variants).scale * variants.v_scale.on_host()),
         rule(params, params),
         is_raw(kv_type != CacheType::like_q),
@@ -105,11 +107,19 @@ CUTE_DEVICE RowIdentity identity_of(const ForwardArgs& args, const Atom& atom, i
 
 template <class View>
 CUTE_DEVICE Scores<View> scores_of(const ForwardArgs& args, const Atom& atom, int first_row) {
+  const auto token_of = [&](int r) {
+    return args.by_group.div(atom.first_row + min(first_row + View::row(r), atom.num_rows - 1));
+  };
   Scores<View> scores;
-  CUTE_UNROLL
-  for (int r = 0; r < 2; ++r) {
-    const int row = atom.first_row + min(first_row + View::row(r), atom.num_rows - 1);
-    scores.keys[r] = visible_keys(args, atom, args.by_group.div(row));
+  // One test for all that is rare: each branch here costs atoms of one or two tiles about 1% of their speed.
+  if (__builtin_expect(args.has_rare_band || uniform(atom.is_shared()), false)) {
+    CUTE_UNROLL
+    for (int r = 0; r < 2; ++r) scores.keys[r] = visible_keys(args, atom, token_of(r));
+  } else {
+    Band band = Band::of(args);
+    band.chunk = 0;
+    CUTE_UNROLL
+    for (int r = 0; r < 2; ++r) scores.keys[r] = band.visible(atom, token_of(r));
   }
   return scores;
 }
