@@ -11,7 +11,7 @@ from problems import KERNEL_SIZES, KINDS, LONG, SHORT, Results, check_random_pro
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from views import VIEWS
 
-from atomattn import params
+from atomattn import attention, merge_states, params
 
 TENSORS = ("q", "k", "v", "grad_out")
 
@@ -301,3 +301,21 @@ class TestAutograd:
         out.backward(problem.grad_out)
         assert_same_bits(Results(out, lse, *(x.grad for x in leaves)), problem.run(deterministic=True))
         assert bool(saved) == (style == "selective")
+
+
+def test_dual_tensors_are_refused(device):
+    problem = make_problem((9, 9), device)
+    with torch.autograd.forward_ad.dual_level():
+        out, lse = problem.attend(*problem.inputs)
+        dual_q, dual_out = (torch.autograd.forward_ad.make_dual(x, x) for x in (problem.q, out))
+        with pytest.raises(ValueError, match="forward-mode"):
+            attention(dual_q, problem.k, problem.v)
+        with pytest.raises(ValueError, match="forward-mode"):
+            merge_states([dual_out, out], [lse, lse])
+
+
+def test_backward_alone_ignores_autocast():
+    problem = make_problem((9, 9), "cpu", dtype=torch.float32)
+    expected = problem.backward(None, None)
+    with torch.autocast("cpu"):
+        assert_same_bits(problem.backward(None, None), expected)

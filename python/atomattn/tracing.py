@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 Implementation = TypeVar("Implementation", bound=Callable[..., Any])
 
@@ -17,6 +18,18 @@ def is_traced(tensor: object) -> bool:
         return True
     is_subclass = type(tensor) is not Tensor and isinstance(tensor, Tensor) and type(tensor) is not torch.nn.Parameter
     return is_subclass or torch._C._len_torch_dispatch_stack() > 0
+
+
+def has_dual_level() -> bool:
+    return bool(forward_ad._current_level >= 0)
+
+
+def refuse_tangents(*tensors: object) -> None:
+    """A kernel would drop them in silence."""
+    if has_dual_level() and any(
+        isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in tensors
+    ):
+        raise ValueError("forward-mode differentiation is not supported: pass no dual tensors, and use backward")
 
 
 def op(

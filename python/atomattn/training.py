@@ -194,7 +194,8 @@ def attention_backward(
     mask, packed = mask if isinstance(mask, PackedMask) else (mask, None)
     extras = Extras(mask, sinks, packed, alibi_slopes, dropout_seed, cu_seqlens_q, cu_seqlens_k, spans)
     if out is None and lse is None:
-        with torch.no_grad():
+        # Backward takes the inputs as they are, so forward must too.
+        with torch.no_grad(), torch.autocast(q.device.type if isinstance(q, Tensor) else "cpu", enabled=False):
             out, lse = _attend(q, k, v, extras, options, True)
     dq, dk, dv = _differentiate((grad_out, q, k, v, out, lse, grad_lse), extras, options)
     return dq, dk, dv

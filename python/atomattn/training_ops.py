@@ -24,6 +24,7 @@ _SHARED_SCHEMA = "".join(f"Tensor? {name}, " for name in Extras._fields) + (
 def attend(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, with_lse: bool) -> tuple[Tensor, Tensor]:
     """Takes the cheapest route that torch allows. Without `with_lse`, the second result may be anything."""
     result: tuple[Tensor, Tensor]
+    tracing.refuse_tangents(q, k, v, extras.mask, extras.sinks)
     if tracing.is_traced(q):
         result = torch.ops.atomattn.attention(q, k, v, *extras, *options)
     elif torch.is_grad_enabled() and torch._C._any_requires_grad(q, k, v, extras.mask, extras.sinks):
@@ -37,6 +38,7 @@ def is_repeatable(q: Tensor, k: Tensor, v: Tensor, causal_offset: object, scale:
     """Whether the layouts and the options' values settle all that a call does, so that `bare_call` may serve it."""
     return not (
         tracing.is_traced(q)
+        or tracing.has_dual_level()
         or torch._C._is_any_autocast_enabled()
         or (torch.is_grad_enabled() and torch._C._any_requires_grad(q, k, v))
         or isinstance(causal_offset, Tensor)
