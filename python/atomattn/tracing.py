@@ -26,10 +26,12 @@ def has_dual_level() -> bool:
 
 def refuse_tangents(*tensors: object) -> None:
     """A kernel would drop them in silence."""
-    if has_dual_level() and any(
-        isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in tensors
-    ):
+    if has_dual_level() and any(map(_has_tangent, tensors)):
         raise ValueError("forward-mode differentiation is not supported: pass no dual tensors, and use backward")
+
+
+def _has_tangent(x: object) -> bool:
+    return isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def op(
