@@ -25,9 +25,8 @@ struct ForwardConfig {
   // A first warpgroup schedules and loads. Each of the others multiplies 64 rows.
   static constexpr int kMathGroups = kRows / 64, kMathWarps = 4 * kMathGroups, kLoadingWarps = 3;
   static constexpr int kThreads = 128 * (1 + kMathGroups);
-  static constexpr int kMathRegisters = kMathGroups == 3 ? (kFeatures == Features::all ? 160 : 152)
-                                        : kDv == 256     ? 232
-                                                         : 224;
+  static constexpr bool kIsTight = kDv == 256 || (kFeatures == Features::all && (kMathGroups == 3 || kD > kDv));
+  static constexpr int kMathRegisters = (kMathGroups == 3 ? 152 : 224) + (kIsTight ? 8 : 0);
   static constexpr int kProducerRegisters = (kMathGroups == 3 ? 512 : 504) - kMathGroups * kMathRegisters;
 
   static constexpr int kQueryStages = kD == 64 ? 3 : kD == 128 ? 2 : 1;
