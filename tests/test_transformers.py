@@ -146,7 +146,9 @@ def test_generate_batch(models, name, device):
     generation = transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1)
     with counted_launches() as counts:
         results = model.generate_batch(prompts, generation, continuous_batching_config=batching, progress_bar=False)
-    assert counts["forward" if name == "mistral" else "paged"] > 0  # All of Mistral's layers have a window.
+    # All of Mistral's layers have a window, and later releases of transformers gather the keys of every layer.
+    in_place = name != "mistral" and not hasattr(batching, "page_size")
+    assert counts["paged" if in_place else "forward"] > 0
     assert sorted(result.prompt_ids for result in results.values()) == sorted(prompts)
 
     @torch.no_grad()

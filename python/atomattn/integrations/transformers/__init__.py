@@ -1,15 +1,33 @@
 """Attention for Hugging Face transformers. After `register()`, pass `attn_implementation="atomattn"`."""
 
+from typing import Any
+
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.generation.continuous_batching import ContinuousBatchingManager
 
 from atomattn.integrations.transformers import dense, masks, paged
 
 __all__ = ["register"]
+
+_switch_attention: Any = ContinuousBatchingManager.switch_to_cb_friendly_attn
 
 
 def register() -> None:
     AttentionInterface.register("atomattn", dense.attend)
     # Without a mask function of the same name, models would pass no mask and padding would be attended to.
     AttentionMaskInterface.register("atomattn", masks.create_mask)
-    # `generate_batch` switches a model to this name.
     AttentionInterface.register("paged|atomattn", paged.attend)
+    ContinuousBatchingManager.switch_to_cb_friendly_attn = _switch_to_paged  # type: ignore[method-assign]
+
+
+def _switch_to_paged(manager: Any, model: Any, *rest: Any, **options: Any) -> None:
+    """`generate_batch` would trade our attention for flash-attn, and in later releases refuses all but its own.
+
+    Those releases also drop the name's prefix, and so call `dense.attend`.
+    """
+    name = model.config._attn_implementation
+    if name == "atomattn":
+        manager._original_attn_impl = name  # It switches back when it stops.
+        model.config._attn_implementation = "paged|atomattn"
+    elif name != "paged|atomattn":
+        _switch_attention(manager, model, *rest, **options)

@@ -33,6 +33,10 @@ def attend(
             cu_seq_lens_q = cu_seq_lens_k = mask.documents
         causal, offset, window = True, mask.offset, None if mask.window is None else (mask.window - 1, 0)
         mask = None if mask.padding is None else mask.padding.to(query.device)
+    elif "write_index" in others:
+        # `generate_batch` in later releases of transformers, which gather each request's keys and make no mask.
+        causal, size = True, others.get("sliding_window")
+        window = None if size is None else (size - 1, 0)
     elif mask is None and query.shape[2] > 1:
         causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
     if position_bias is not None:

@@ -97,6 +97,8 @@ def _terms_of(function: Callable[..., Any]) -> dict[str, dict[str, Any]]:
         return {"unknown": {}}
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     maker, values = function.__qualname__.partition(".")[0], {name: cell.cell_contents for name, cell in cells}
+    if maker == "remap_positions_for_packed_sequence":  # Within a document, that changes no distance.
+        return _terms_of(values["mask_function"])
     if maker != "and_masks":
         return {maker: values}
     return {name: held for term in values["mask_functions"] for name, held in _terms_of(term).items()}
