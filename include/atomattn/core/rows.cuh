@@ -111,7 +111,7 @@ CUTE_DEVICE Scores<View> scores_of(const ForwardArgs& args, const Atom& atom, in
     return args.by_group.div(atom.first_row + min(first_row + View::row(r), atom.num_rows - 1));
   };
   Scores<View> scores;
-  // One test for all that is rare: each branch here costs atoms of one or two tiles about 1% of their speed.
+  // One test for all that is rare: atoms of one or two tiles feel every branch here.
   if (__builtin_expect(args.has_rare_band || uniform(atom.is_shared()), false)) {
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) scores.keys[r] = visible_keys(args, atom, token_of(r));
