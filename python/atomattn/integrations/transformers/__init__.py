@@ -17,7 +17,7 @@ def register() -> None:
     # Without a mask function of the same name, models would pass no mask and padding would be attended to.
     AttentionMaskInterface.register("atomattn", masks.create_mask)
     AttentionInterface.register("paged|atomattn", paged.attend)
-    ContinuousBatchingManager.switch_to_cb_friendly_attn = _switch_to_paged  # type: ignore[method-assign]
+    ContinuousBatchingManager.switch_to_cb_friendly_attn = _switch_to_paged
 
 
 def _switch_to_paged(manager: Any, model: Any, *rest: Any, **options: Any) -> None:
