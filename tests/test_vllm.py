@@ -136,16 +136,18 @@ def test_unusual_steps(backend, device, causal, max_requests):
     batch.check(run_layer(layer, batch.q, new, cache, common.slot_mapping, metadata), scale=0.1)
 
 
-def test_fp8_cache(backend, device):
-    layer, (batch, common, cache, new) = make_layer(backend, cache_dtype="fp8"), make_step(STEPS[1], device)
+@pytest.mark.parametrize(("name", "fp8"), [("fp8", torch.float8_e4m3fn), ("fp8_e5m2", torch.float8_e5m2)])
+def test_fp8_cache(backend, device, name, fp8):
+    assert backend.supports_kv_cache_dtype(name)
+    layer, (batch, common, cache, new) = make_layer(backend, cache_dtype=name), make_step(STEPS[1], device)
     layer._k_scale, layer._v_scale = torch.tensor(0.5, device=device), torch.tensor(0.25, device=device)
     scales = torch.tensor([0.5, 0.25], device=device).bfloat16().repeat_interleave(SIZE)
-    stored = (cache / scales).to(torch.float8_e4m3fn).view(torch.uint8)
+    stored = (cache / scales).to(fp8).view(torch.uint8)
     out = run_layer(
         layer, batch.q, new, stored, common.slot_mapping, make_builder(backend, [layer], device).build(0, common)
     )
     batch.k_cache, batch.v_cache = (
-        (x / s).to(torch.float8_e4m3fn).bfloat16() * s for x, s in zip(batch.tensors[1:], (0.5, 0.25), strict=True)
+        (x / s).to(fp8).bfloat16() * s for x, s in zip(batch.tensors[1:], (0.5, 0.25), strict=True)
     )
     batch.check(out, scale=0.1)
 

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import torch
 from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
 
+from atomattn.checks import MAX_HEAD_DIM
 from atomattn.integrations.vllm.builder import AtomattnBuilder
 from atomattn.integrations.vllm.layer import FP8_DTYPES, AtomattnImpl
 
@@ -48,7 +49,7 @@ class AtomattnBackend(AttentionBackend):
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
-        return head_size <= 512
+        return head_size <= MAX_HEAD_DIM
 
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:

@@ -11,7 +11,7 @@ from atomattn import append_kv, paged_attention, varlen_attention
 from atomattn.integrations.vllm.builder import Step
 
 # vLLM allocates these caches as bytes.
-FP8_DTYPES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn}
+FP8_DTYPES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
 class AtomattnImpl(AttentionImpl[Step]):
