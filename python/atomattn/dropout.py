@@ -8,6 +8,10 @@ from torch import Tensor
 _WORD = 2**32 - 1
 
 
+def draw_seed(device: torch.device) -> Tensor:
+    return torch.randint(2**63 - 1, (1,), device=device)
+
+
 def threshold(dropout_p: float) -> int:
     """A weight is kept if its 16-bit draw is at least this."""
     return math.floor(dropout_p * 2**16 + 0.5)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from atomattn import dropout
 from atomattn.training_checks import Extras, Options, check_inputs
 
 # Its multiples set the ranks' dropout seeds apart.
@@ -147,5 +148,4 @@ def _agreed_seed(q: Any) -> Tensor:
     """The ranks' generators may differ, so each takes the largest of their draws."""
     from torch.distributed.tensor import DTensor, Partial
 
-    draw = torch.randint(2**63 - 1, (1,), device=q.device)
-    return DTensor.from_local(draw, q.device_mesh, [Partial("max")] * q.device_mesh.ndim)
+    return DTensor.from_local(dropout.draw_seed(q.device), q.device_mesh, [Partial("max")] * q.device_mesh.ndim)
