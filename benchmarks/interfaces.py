@@ -13,8 +13,8 @@ import command
 import torch
 from interface_workloads import WORKLOADS, Side
 
-ROUNDS = 5
-ROUND_SECONDS = 0.02
+ROUNDS = 15
+ROUND_SECONDS = 0.01
 
 
 def seconds_of(call: Callable[[], object], repeats: int) -> float:

@@ -1,6 +1,7 @@
 """Fixtures and options. `-k cuda` selects the tests that need a GPU, and `-k "not cuda"` the others."""
 
 import os
+import sys
 
 import pytest
 import torch
@@ -52,6 +53,15 @@ def fuse_early(monkeypatch):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def own_imports(monkeypatch):
+    """Undoes what `install()` does to the process."""
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    yield
+    for name in [name for name in sys.modules if name.startswith("flash_attn")]:
+        del sys.modules[name]
 
 
 @pytest.fixture

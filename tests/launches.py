@@ -2,31 +2,29 @@
 
 import collections
 import contextlib
-from unittest import mock
 
-from atomattn import serving, training_ops
-
-_PLACES = [
-    ("forward", training_ops, "bare_call"),
-    ("forward", training_ops, "_forward_launches"),
-    ("backward", training_ops, "_backward_launches"),
-    ("paged", serving, "_launches"),
-]
+from atomattn.backends import choice
 
 
 @contextlib.contextmanager
 def counted_launches():
-    """Yields a Counter of "forward", "backward" and "paged". Every launch looks up its params exactly once."""
+    """Yields a Counter of "forward", "backward" and "paged"."""
     counts = collections.Counter()
 
-    def counting(kind, find):
-        def counted(*arguments):
-            counts[kind] += 1
-            return find(*arguments)
+    def counting(kind, prepare):
+        def prepare_counted(*layout):
+            launch = prepare(*layout)
 
-        return counted
+            def launch_counted(*arguments):
+                counts[kind] += 1
+                return launch(*arguments)
 
-    with contextlib.ExitStack() as stack:
-        for kind, module, name in _PLACES:
-            stack.enter_context(mock.patch.object(module, name, counting(kind, getattr(module, name))))
+            return launch_counted
+
+        return prepare_counted
+
+    def wrap(_, implementation):
+        return implementation._make(map(counting, ("forward", "backward", "paged"), implementation))
+
+    with choice.wrapped_by(wrap):
         yield counts

@@ -2,6 +2,7 @@
 
 import enum
 import importlib
+import importlib.metadata
 import importlib.util
 import inspect
 import sys
@@ -194,20 +195,21 @@ def test_what_is_not_supported_is_refused_by_name():
             call()
 
 
-def test_imports_resolve_to_ours_after_install():
-    with mock.patch.dict(sys.modules):
-        flash_attn.install()
-        flash_attn_3.install()
-        flash_attn.install()
-        from flash_attn.bert_padding import pad_input
-        from flash_attn.flash_attn_interface import flash_attn_func
-        from flash_attn_3 import flash_attn_interface
-
-        assert (pad_input, flash_attn_func) == (bert_padding.pad_input, flash_attn.flash_attn_func)
-        assert flash_attn_interface is importlib.import_module("flash_attn_interface") is flash_attn_3
-        assert all(importlib.util.find_spec(name) for name in ("flash_attn", "flash_attn_3"))
+def test_imports_resolve_to_ours_after_install(own_imports):
     with mock.patch.dict(sys.modules, flash_attn=enum), pytest.raises(RuntimeError, match="imported already"):
         flash_attn.install()
+    flash_attn.install()
+    flash_attn_3.install()
+    flash_attn.install()
+    from flash_attn.bert_padding import pad_input
+    from flash_attn.flash_attn_interface import flash_attn_func
+    from flash_attn_3 import flash_attn_interface
+
+    assert (pad_input, flash_attn_func) == (bert_padding.pad_input, flash_attn.flash_attn_func)
+    assert flash_attn_interface is importlib.import_module("flash_attn_interface") is flash_attn_3
+    assert all(importlib.util.find_spec(name) for name in ("flash_attn", "flash_attn_3"))
+    assert [importlib.metadata.version(name) for name in ("flash-attn", "flash_attn_3")] == ["2.8.4", "3.0.0"]
+    assert "flash_attn_3" in importlib.metadata.packages_distributions()["flash_attn_interface"]
 
 
 def test_deepspeeds_kernel_class(device):

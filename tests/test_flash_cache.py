@@ -6,7 +6,7 @@ from accuracy import assert_accurate, assert_accurate_lse, assert_accurate_paged
 from batches import make_batch
 
 from atomattn import reference
-from atomattn.compat import flash_attn, flash_attn_3, unplanned
+from atomattn.compat import flash_attn, flash_attn_3, flash_cache
 
 CAPACITY, CACHED = 48, [30, 7, 16]
 
@@ -85,6 +85,26 @@ def test_append_and_attend(device, dialect, cache, queries, added, causal, inter
         expected_k[new_slots], expected_v[new_slots] = new_keys, v[i]
         check_request(out[i], lse[i], rows, expected_k[slots], expected_v[slots], causal=causal)
     assert_same_bits((given_q, k_cache, v_cache), (q, expected_k, expected_v))
+
+
+@pytest.mark.parametrize("view", ["heads-first", "misaligned", "fused"])
+def test_later_calls_with_the_same_views(device, view):
+    def make(heads):
+        if view == "heads-first":
+            return random(device, 2, heads, 3, 64).transpose(1, 2)
+        return (
+            random(device, 2, 3, heads, 72)[..., 1:65]
+            if view == "misaligned"
+            else random(device, 2, 3, 8, 64)[:, :, :heads]
+        )
+
+    caches = random(device, 2, 2, CAPACITY, 2, 64)
+    for cached in (5, 8):
+        q, k, v, lengths = make(4), make(2), make(2), torch.full((2,), cached, device=device)
+        out, lse = flash_attn.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=lengths, return_softmax_lse=True)
+        assert_same_bits(caches[:, :, cached : cached + 3], torch.stack([k, v]))
+        for i in range(2):
+            check_request(out[i], lse[i], q[i], *caches[:, i, : cached + 3])
 
 
 @pytest.mark.parametrize("length", [None, 20])
@@ -225,9 +245,9 @@ def test_compiles_as_one_graph(device):
 def test_compiled_calls_keep_no_memory(device):
     """Under `mode="reduce-overhead"` it would lie in the graphs' pool, which torch refuses."""
     (q, k, v), caches = random(device, 3, 2, 1, 2, 64), [random(device, 2, 32, 2, 64) for _ in range(2)]
-    unplanned._kept_for.cache_clear()
+    flash_cache._kept.cache_clear()
     torch.compile(decode, backend="eager", fullgraph=True)(q, *caches, k, v, torch.tensor([3, 9], device=device))
-    assert not unplanned._kept_for.cache_info().currsize
+    assert not flash_cache._kept.cache_info().currsize
 
 
 @pytest.mark.cuda

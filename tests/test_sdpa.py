@@ -101,6 +101,19 @@ def test_a_repeated_call_follows_its_options(device):
             assert torch.equal(scaled_dot_product_attention(q, q, q, is_causal=is_causal, scale=given), expected)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "size", "dropout_p"), [(torch.float64, 32, 0.0), (torch.float32, 576, 0.0), (torch.float32, 32, 1.0)]
+)
+def test_what_has_no_kernel_works_as_in_torch(device, sdpa, dtype, size, dropout_p):
+    inputs = [torch.randn(2, 2, 9, size, dtype=dtype, device=device, requires_grad=True) for _ in range(3)]
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = functional.scaled_dot_product_attention(*inputs, None, dropout_p, True)
+    results = [
+        (out, torch.autograd.grad(out.sum(), inputs)) for out in (sdpa(*inputs, None, dropout_p, True), expected)
+    ]
+    torch.testing.assert_close(*results)
+
+
 def test_heads_that_do_not_fit_are_refused(device, sdpa):
     q, k = (torch.randn(1, heads, 8, 32, device=device).bfloat16() for heads in (4, 2))
     with pytest.raises(ValueError, match="without enable_gqa"):
@@ -146,6 +159,22 @@ def test_varlen_attn(device, routed, window):
         problem.differentiate(lambda *x: varlen.varlen_attn(*x, *problem.offsets.values(), 30, 41, **options))
     )
     assert routed == {"forward": 1, "backward": 1}
+
+
+def test_compiled_varlen_attn(device, routed):
+    problem = make_problem([(1, 20), (9, 41)], device, heads=(2, 2))
+    lse = problem.reference(*problem.inputs)[1]
+    compiled = torch.compile(varlen.varlen_attn, backend="aot_eager", fullgraph=True)
+    problem.check(problem.differentiate(lambda *x: (compiled(*x, *problem.offsets.values(), 9, 41), lse)))
+    assert routed == {"forward": 1, "backward": 1}
+
+
+def test_packed_flash_ops(device, routed):
+    problem = make_problem([(1, 20), (9, 41)], device, heads=(2, 2), causal=True)
+    rest = *problem.offsets.values(), 9, 41, 0.0, True
+    out, lse, seed, offset, _ = aten._flash_attention_forward(*problem.inputs, *rest, False)
+    gradients = aten._flash_attention_backward(problem.grad_out, *problem.inputs, out, lse, *rest, seed, offset)
+    problem.check(Results(out, lse, *gradients))
 
 
 @pytest.mark.skipif(not hasattr(varlen, "varlen_attn_out"), reason="needs torch 2.13")

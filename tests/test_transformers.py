@@ -8,6 +8,8 @@ import torch
 from accuracy import assert_accurate
 from launches import counted_launches
 
+from atomattn.compat import flash_attn, flash_attn_3
+
 transformers = pytest.importorskip("transformers")
 
 from atomattn.integrations.transformers import masks, register  # noqa: E402
@@ -149,6 +151,7 @@ def test_generate_batch(models, name, device):
     # All of Mistral's layers have a window, and later releases of transformers gather the keys of every layer.
     in_place = name != "mistral" and not hasattr(batching, "page_size")
     assert counts["paged" if in_place else "forward"] > 0
+    assert model.config._attn_implementation == "atomattn"
     assert sorted(result.prompt_ids for result in results.values()) == sorted(prompts)
 
     @torch.no_grad()
@@ -161,6 +164,24 @@ def test_generate_batch(models, name, device):
         return torch.cat(chosen).flatten()
 
     check(torch.tensor([result.logprobs for result in results.values()], device=device).flatten(), in_one_pass)
+
+
+@pytest.mark.parametrize("name", ["mistral"])
+@pytest.mark.parametrize("kind", ["plain", "left-padded"])
+@pytest.mark.parametrize(("package", "version"), [(flash_attn, 2), (flash_attn_3, 3)], ids=["fa2", "fa3"])
+def test_transformers_finds_the_installed_flash_attention(
+    models, device, own_imports, monkeypatch, kind, package, version
+):
+    monkeypatch.setattr(transformers.utils.import_utils, "is_torch_cuda_available", lambda: True)
+    (ours, check), inputs = models, make_inputs(kind, device)
+    package.install()
+    options = {"attn_implementation": f"flash_attention_{version}", "dtype": ours.dtype}
+    model = transformers.AutoModelForCausalLM.from_config(ours.config, **options).to(device).eval()
+    model.load_state_dict(ours.state_dict())
+    with counted_launches() as counts:
+        gradients = logits_and_gradients(model, inputs)[1]
+    assert counts == {"forward": LAYERS, "backward": LAYERS}
+    check(gradients, lambda eager: logits_and_gradients(eager, inputs)[1])
 
 
 @pytest.mark.parametrize("name", ["mistral"])

@@ -1,5 +1,7 @@
 """Writing new keys and values into a paged cache."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,9 +12,12 @@ from atomattn.backends.torch_tiles import widen
 from atomattn.params.ops import Rotary, append_params, cache_scale
 
 _KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_NO_ROTARY = Rotary()
-_NO_ADDRESSES = (0,) * len(_NO_ROTARY)
+NO_ROTARY = Rotary()
+_NO_ADDRESSES = (0,) * len(NO_ROTARY)
 _NO_SCALE = cache_scale(1.0)
+
+# k, v, their caches, the slots, the rotary embedding and the two scales.
+Append = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Rotary, fp8.Scale, fp8.Scale], None]
 
 
 def append_kv(
@@ -45,10 +50,19 @@ def append_kv(
     if tracing.is_traced(k):
         scales = fp8.to_op_arguments(k_scale, v_scale)
         torch.ops.atomattn.append_kv(k, v, k_cache, v_cache, slots, q, cos, sin, positions, interleaved, *scales)
-    elif q is None and cos is None and sin is None and positions is None:
-        _append(k, v, k_cache, v_cache, slots, _NO_ROTARY, interleaved, k_scale, v_scale)
     else:
-        _append(k, v, k_cache, v_cache, slots, Rotary(q, cos, sin, positions), interleaved, k_scale, v_scale)
+        is_plain = q is None and cos is None and sin is None and positions is None
+        _append(
+            k,
+            v,
+            k_cache,
+            v_cache,
+            slots,
+            NO_ROTARY if is_plain else Rotary(q, cos, sin, positions),
+            interleaved,
+            k_scale,
+            v_scale,
+        )
 
 
 @tracing.op(
@@ -70,31 +84,44 @@ def _append(
     k_scale: fp8.Scale,
     v_scale: fp8.Scale,
 ) -> None:
-    params = _kernel_params(interleaved, k, v, k_cache, v_cache, slots, *rotary)
-    scales = fp8.check_scale("k_scale", k_scale, k_cache), fp8.check_scale("v_scale", v_scale, v_cache)
-    if params is None:
-        return _append_with_torch(k, v, k_cache, v_cache, slots, rotary, interleaved, *scales)
-    device = k.get_device()
-    _C.append_kv(
-        params,
-        (k.data_ptr(), v.data_ptr(), k_cache.data_ptr(), v_cache.data_ptr(), slots.data_ptr()),
-        _NO_ADDRESSES if rotary.cos is None else [0 if x is None else x.data_ptr() for x in rotary],
-        _NO_SCALE if k_scale is None else cache_scale(scales[0]),
-        _NO_SCALE if v_scale is None else cache_scale(scales[1]),
-        device,
-        torch._C._cuda_getCurrentRawStream(device),
-    )
-    torch.autograd.graph.increment_version((k_cache, v_cache) if rotary.q is None else (k_cache, v_cache, rotary.q))
+    append = prepare_append(interleaved, k, v, k_cache, v_cache, slots, *rotary)
+    append(k, v, k_cache, v_cache, slots, rotary, k_scale, v_scale)
 
 
 @layouts.by_layout
-def _kernel_params(
+def prepare_append(
     interleaved: bool, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, *rest: Tensor | None
-) -> _C.AppendParams | None:
+) -> Append:
+    """The append for tensors laid out like these. On a GPU, it reads only the addresses of k and v."""
     backend, rotary = _check(k, v, k_cache, v_cache, slots), Rotary(*rest)
     if any(x is not None for x in rotary):
         _check_rotary(rotary, k, len(slots))
-    return append_params(k, v, k_cache, v_cache, slots, rotary, interleaved) if backend == "cute" else None
+    if backend != "cute":
+        return functools.partial(_append_with_torch, interleaved)
+    params, device = append_params(k, v, k_cache, v_cache, slots, rotary, interleaved), k.get_device()
+
+    def append(
+        k: Tensor,
+        v: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        slots: Tensor,
+        rotary: Rotary,
+        k_scale: Any,
+        v_scale: Any,
+    ) -> None:
+        _C.append_kv(
+            params,
+            (k.data_ptr(), v.data_ptr(), k_cache.data_ptr(), v_cache.data_ptr(), slots.data_ptr()),
+            _NO_ADDRESSES if rotary.cos is None else [0 if x is None else x.data_ptr() for x in rotary],
+            _NO_SCALE if k_scale is None else cache_scale(k_scale := fp8.check_scale("k_scale", k_scale, k_cache)),
+            _NO_SCALE if v_scale is None else cache_scale(v_scale := fp8.check_scale("v_scale", v_scale, v_cache)),
+            device,
+            torch._C._cuda_getCurrentRawStream(device),
+        )
+        torch._C._increment_version((k_cache, v_cache) if rotary.q is None else (k_cache, v_cache, rotary.q))
+
+    return append
 
 
 def _check(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> str:
@@ -138,15 +165,17 @@ def _check_rotary(rotary: Rotary, k: Tensor, tokens: int) -> None:
 
 @torch.no_grad()
 def _append_with_torch(
+    interleaved: bool,
     k: Tensor,
     v: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
     slots: Tensor,
     rotary: Rotary,
-    interleaved: bool,
-    *scales: float | Tensor,
+    k_scale: fp8.Scale,
+    v_scale: fp8.Scale,
 ) -> None:
+    scales = fp8.check_scale("k_scale", k_scale, k_cache), fp8.check_scale("v_scale", v_scale, v_cache)
     pages, page_size = k_cache.shape[:2]
     slots, (q, cos, sin, positions) = slots.long(), rotary
     if cos is not None and sin is not None:

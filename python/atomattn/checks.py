@@ -1,17 +1,46 @@
 """Argument checks. Each error names the argument, the property at fault and what it should be."""
 
+import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 MAX_HEAD_DIM = 512
 MAX_HEADS = 2**15 - 1
 MAX_LENGTH = 2**30 - 1
 
 Window = tuple[int, int]
+Given = ParamSpec("Given")
+Checked = TypeVar("Checked")
+
+
+def remembered(check: Callable[Given, Checked]) -> Callable[Given, Checked]:
+    """Checks each combination of positional options once, unless one of them can change in place."""
+
+    @functools.lru_cache(maxsize=256, typed=True)
+    def check_constants(*options: Any) -> Checked:
+        if not _is_constant(options):
+            raise TypeError
+        return check(*options)  # type: ignore[call-arg]
+
+    def find(*options: Given.args, **named: Given.kwargs) -> Checked:
+        if not (named or is_dynamo_compiling()):
+            try:
+                return check_constants(*options)
+            except TypeError:
+                pass  # An option is a tensor or a list, or has a wrong type that the check names again.
+        return check(*options, **named)
+
+    return find
+
+
+def _is_constant(value: object) -> bool:
+    return all(map(_is_constant, value)) if type(value) is tuple else isinstance(value, int | float | str | None)
 
 
 def tensor(name: str, value: object, *dims: str, device: torch.device | None = None) -> Tensor:
@@ -49,10 +78,10 @@ def like(name: str, value: object, model: Tensor, **sizes: int | None) -> Tensor
 
 
 def caches(
-    q: Tensor, k: tuple[str, Tensor], v: tuple[str, Tensor], page_size: int, heads: int, head_dim_v: int
+    q: Tensor, k: tuple[str, Tensor], v: tuple[str, Tensor], page_size: int, heads: int, head_dim_v: int | None
 ) -> None:
     """Checks a named pair of paged caches against q."""
-    pages = like(*k, q, pages=None, page_size=page_size, heads=heads, head_size=q.shape[2]).shape[0]
+    pages = like(*k, q, pages=None, page_size=page_size, heads=heads, head_size=q.shape[-1]).shape[0]
     like(
         *v,
         q,

@@ -21,6 +21,11 @@ def from_op_arguments(k_scale: Scale, k_scales: Scale, v_scale: Scale, v_scales:
     return k_scale if k_scales is None else k_scales, v_scale if v_scales is None else v_scales
 
 
+def cache_model(q: Tensor, cache: object) -> Tensor:
+    """What a cache must be like: q, but an FP8 cache keeps its own dtype."""
+    return q.new_empty(0, q.shape[-1], dtype=cache.dtype) if isinstance(cache, Tensor) and cache.dtype in DTYPES else q
+
+
 def check_scale(name: str, scale: Scale, cache: Tensor) -> float | Tensor:
     """Returns a float, or a contiguous float32 tensor of one value or of one for each KV head."""
     if scale is None:

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from atomattn import _C
 
@@ -78,17 +79,25 @@ def empty_following(model: Tensor, last_size: int | None = None) -> Tensor:
     return torch.empty_permuted(shape, _memory_order(model), dtype=model.dtype, device=model.device)
 
 
-class Allocator:
-    """Makes what `empty_following` does for one layout, faster. `meta` shows the result's layout."""
+def following(model: Tensor, *, last_size: int | None = None, heads_times: int = 1) -> Tensor:
+    """The layout of `empty_following`'s result, as a meta tensor."""
+    first, heads, *rest, last = model.shape
+    shape = (first, heads * heads_times, *rest, last_size or last)
+    return torch.empty_permuted(shape, _memory_order(model), dtype=model.dtype, device="meta")
 
-    def __init__(self, model: Tensor, *, last_size: int | None = None, heads_times: int = 1) -> None:
-        first, heads, *rest, last = model.shape
-        shape = (first, heads * heads_times, *rest, last_size or last)
-        self.meta = torch.empty_permuted(shape, _memory_order(model), dtype=model.dtype, device="meta")
-        self._shape, self._strides, self._dtype, self._device = shape, self.meta.stride(), model.dtype, model.device
 
-    def __call__(self) -> Tensor:
-        return torch.empty_strided(self._shape, self._strides, dtype=self._dtype, device=self._device)
+def allocator(layout: Tensor, device: torch.device) -> Callable[[], Tensor]:
+    """What makes tensors with this one's shape, strides and dtype."""
+    shape, strides, dtype, index = tuple(layout.shape), layout.stride(), layout.dtype, device.index
+    is_cuda = device.type == "cuda"
+
+    def allocate() -> Tensor:
+        # The allocator of torch's compiled code takes half the time, but serves only the current GPU.
+        if is_cuda and torch._C._cuda_getDevice() == index:
+            return _empty_strided_cuda(shape, strides, dtype)  # type: ignore[no-any-return]
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    return allocate
 
 
 def _memory_order(tensor: Tensor) -> tuple[int, ...]:

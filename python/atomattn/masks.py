@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from atomattn import checks, tracing
-from atomattn.backends import choice, cute
+from atomattn.backends import cute
 
 _DTYPES = (torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -79,5 +79,4 @@ def _packable(mask: Tensor) -> Tensor:
 
 @tracing.op("pack_mask(Tensor mask) -> Tensor", lambda mask: cute.empty_packed_mask(_packable(mask)))
 def _pack(mask: Tensor) -> Tensor:
-    choice.select(mask.device, None, (8, 8), "cute")
     return cute.pack_mask(_packable(mask))

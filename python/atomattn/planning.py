@@ -34,11 +34,15 @@ def new_workspace(spec: PlanSpec, device: torch.device) -> Tensor:
 
 
 @functools.lru_cache(maxsize=2048)
+def placed(params: _C.PlanParams, address: int) -> _C.PlanParams:
+    """A copy for the workspace at this address. Callers share it, and must not change it."""
+    copy = _C.PlanParams(params)
+    copy.workspace = address
+    return copy
+
+
 def params_at(spec: PlanSpec, device: torch.device, address: int) -> _C.PlanParams:
-    """Callers share the result, and must not change it."""
-    params = _C.PlanParams(_unplaced(spec, device)[0])
-    params.workspace = address
-    return params
+    return placed(_unplaced(spec, device)[0], address)
 
 
 def params_of(spec: PlanSpec, workspace: Tensor) -> _C.PlanParams:
@@ -47,11 +51,15 @@ def params_of(spec: PlanSpec, workspace: Tensor) -> _C.PlanParams:
 
 def fill(spec: PlanSpec, workspace: Tensor, batch: _C.Batch) -> None:
     """Plans a batch whose metadata lies on the workspace's device."""
-    if workspace.is_cuda:
-        device = workspace.get_device()
-        _C.plan_on_device(params_of(spec, workspace), batch, device, torch._C._cuda_getCurrentRawStream(device))
+    run(params_of(spec, workspace), batch, workspace.get_device())
+
+
+def run(params: _C.PlanParams, batch: _C.Batch, device: int) -> None:
+    """The device -1 is the host."""
+    if device < 0:
+        _C.plan_on_host(params, batch)
     else:
-        _C.plan_on_host(params_of(spec, workspace), batch)
+        _C.plan_on_device(params, batch, device, torch._C._cuda_getCurrentRawStream(device))
 
 
 def read_chains(spec: PlanSpec, workspace: Tensor) -> list[list[_C.Atom]]:

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from atomattn import checks, layouts
+from atomattn import checks, fp8, layouts
 from atomattn.backends import Scoring
 
 # Finding a tuple is faster than making one.
@@ -20,6 +20,12 @@ def check_scoring(
         return _scaled_only(scale)
     softcap = checks.softcap(softcap)
     return Scoring(scale, softcap, _by_head("alibi_slopes", alibi_slopes, q), _by_head("sinks", sinks, q))
+
+
+def with_scales(scoring: Scoring, cache: Tensor, k_scale: fp8.Scale, v_scale: fp8.Scale) -> Scoring:
+    return scoring._replace(
+        k_scale=fp8.check_scale("k_scale", k_scale, cache), v_scale=fp8.check_scale("v_scale", v_scale, cache)
+    )
 
 
 def sink_gradients(sinks: Tensor, lse: Tensor, grad_lse: Tensor | None, deltas: Tensor) -> Tensor:

@@ -8,10 +8,10 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from atomattn import checks, fp8, layouts, tracing
-from atomattn.backends import RunPlan, Scoring, choice
+from atomattn.backends import RunPlan, choice
 from atomattn.paged import Plan, spec_of
 from atomattn.params import PlanSpec
-from atomattn.scoring import check_scoring
+from atomattn.scoring import check_scoring, with_scales
 
 
 class _Keywords(TypedDict, total=False):
@@ -85,15 +85,14 @@ def paged_attention(
     else:
         scoring = check_scoring(q, scale, softcap, alibi_slopes, sinks)
         if k_scale is not None or v_scale is not None:
-            scoring = _with_scales(scoring, k_cache, k_scale, v_scale)
+            scoring = with_scales(scoring, k_cache, k_scale, v_scale)
         launch(q, k_cache, v_cache, out, lse, plan.workspace, scoring)
     return out if lse is None else (out, lse)
 
 
-def _with_scales(scoring: Scoring, cache: Tensor, k_scale: fp8.Scale, v_scale: fp8.Scale) -> Scoring:
-    return scoring._replace(
-        k_scale=fp8.check_scale("k_scale", k_scale, cache), v_scale=fp8.check_scale("v_scale", v_scale, cache)
-    )
+def prepare_launch(plan: Plan, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor | None) -> RunPlan:
+    """What `paged_attention` runs for tensors laid out like these."""
+    return _launches((plan.spec, plan.device, plan.named_backend), q, k_cache, v_cache, out)
 
 
 _Options = tuple[PlanSpec, torch.device, str | None]
@@ -105,10 +104,7 @@ def _check(options: _Options, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: 
     tokens = checks.like("q", q, q, tokens=None, heads=spec.heads_q, head_size=spec.head_dim).shape[0]
     if tokens > spec.max_tokens:
         raise ValueError(f"q has {tokens} tokens, but the plan's max_tokens is {spec.max_tokens}")
-    # An FP8 cache need not have q's dtype.
-    model = (
-        q.new_empty(0, 0, spec.head_dim, dtype=k_cache.dtype) if getattr(k_cache, "dtype", None) in fp8.DTYPES else q
-    )
+    model = fp8.cache_model(q, k_cache)
     checks.caches(model, ("k_cache", k_cache), ("v_cache", v_cache), spec.page_size, spec.heads_kv, spec.head_dim_v)
     if out is not None:
         checks.writable("out", checks.like("out", out, q, tokens=tokens, heads=spec.heads_q, head_size=spec.head_dim_v))
@@ -144,4 +140,4 @@ def _attend(
 ) -> None:
     options = spec_of(spec), q.device, backend
     launch, scoring = _launches(options, q, k, v, out), check_scoring(q, *rest[:4])
-    launch(q, k, v, out, lse, workspace, _with_scales(scoring, k, *fp8.from_op_arguments(*rest[4:])))
+    launch(q, k, v, out, lse, workspace, with_scales(scoring, k, *fp8.from_op_arguments(*rest[4:])))

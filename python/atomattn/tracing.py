@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 Implementation = TypeVar("Implementation", bound=Callable[..., Any])
 
@@ -13,20 +14,15 @@ library = torch.library.Library("atomattn", "DEF")  # type: ignore[no-untyped-ca
 
 
 def is_traced(tensor: object) -> bool:
-    """Whether a compiler, a dispatch mode or a tensor subclass watches this call."""
-    if torch.compiler.is_compiling():
+    """Whether a compiler, a dispatch mode, a `torch.func` transform or a tensor subclass watches this call."""
+    if is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
         return True
-    is_subclass = type(tensor) is not Tensor and isinstance(tensor, Tensor) and type(tensor) is not torch.nn.Parameter
-    return is_subclass or torch._C._len_torch_dispatch_stack() > 0
-
-
-def has_dual_level() -> bool:
-    return bool(forward_ad._current_level >= 0)
+    return type(tensor) is not Tensor and isinstance(tensor, Tensor) and type(tensor) is not torch.nn.Parameter
 
 
 def refuse_tangents(*tensors: object) -> None:
     """A kernel would drop them in silence."""
-    if has_dual_level() and any(map(_has_tangent, tensors)):
+    if forward_ad._current_level >= 0 and any(map(_has_tangent, tensors)):
         raise ValueError("forward-mode differentiation is not supported: pass no dual tensors, and use backward")
 
 

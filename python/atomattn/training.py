@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from atomattn import checks, masks, sharding, training_ops
+from atomattn import checks, dropout, masks, sharding, training_ops
 from atomattn.backends import Gradients, choice
 from atomattn.masks import PackedMask
 from atomattn.training_checks import Extras, Options, check_inputs, check_options
@@ -81,10 +81,6 @@ def attention(
     a float mask. `sinks[h]` is one more score, with no value. Dropout draws its seed from torch's generator, unless it
     is given one as an int64 tensor. `deterministic` makes the gradients' bits repeatable.
     """
-    is_bare = window is None and chunk is None and mask is None and softcap is None and dropout_p == 0
-    is_bare = is_bare and alibi_slopes is None and sinks is None and dropout_seed is None
-    if is_bare and not return_lse and training_ops.is_repeatable(q, k, v, causal_offset, scale):
-        return training_ops.bare_call((causal, causal_offset, backend, deterministic, scale), q, k, v)(q, k, v)
     options = check_options(causal, window, causal_offset, chunk, backend, deterministic, scale, softcap, dropout_p)
     if mask is None and sinks is None and alibi_slopes is None and dropout_seed is None:
         return _attend(q, k, v, _NO_EXTRAS, options, return_lse)
@@ -204,7 +200,7 @@ def attention_backward(
 def _differentiate(tensors: Sequence[Any], extras: Extras, options: Options) -> list[Tensor]:
     if sharding.is_sharded(tensors[1]):
         return sharding.differentiate(_differentiate, tensors, extras, options)
-    return training_ops.differentiate(*tensors, False, False, *extras, *options)
+    return training_ops.differentiate(tuple(tensors), extras, options)
 
 
 def _attend(
@@ -221,14 +217,13 @@ def _attend(
     if sharding.is_sharded(q):
         return sharding.attend(_attend, q, k, v, extras, options, return_lse)
     if options.dropout_p and extras.dropout_seed is None:
-        extras = extras._replace(dropout_seed=torch.randint(2**63 - 1, (1,), device=q.device))
+        extras = extras._replace(dropout_seed=dropout.draw_seed(q.device))
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(q.device.type):
         dtype = torch.get_autocast_dtype(q.device.type)
         q, k, v = (x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in (q, k, v))
     if extras.mask is not None and extras.packed_mask is None and _has_backward(q, k, v) and choice.suits_cute(q, v):
         extras = extras._replace(packed_mask=masks.pack(extras.mask, options.backend))  # Backward needs it too.
-    result = training_ops.attend(q, k, v, extras, options, return_lse)
-    return result if return_lse else result[0]
+    return training_ops.attend(q, k, v, extras, options, return_lse)
 
 
 def _has_backward(q: Tensor, k: Tensor, v: Tensor) -> bool:

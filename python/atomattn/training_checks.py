@@ -1,5 +1,6 @@
 """What dense and packed attention require of their arguments."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from atomattn.params import Band
 
 
 class Options(NamedTuple):
-    """A call's options, in the order that its op takes them. No launch is prepared for those with defaults."""
+    """A call's options, in the order that its op takes them."""
 
     causal: bool
     left: int
@@ -21,9 +22,9 @@ class Options(NamedTuple):
     chunk: int
     backend: str | None
     deterministic: bool
-    scale: float | None = None
-    softcap: float | None = None
-    dropout_p: float = 0.0
+    scale: float | None
+    softcap: float | None
+    dropout_p: float
 
     @property
     def band(self) -> Band:
@@ -43,6 +44,7 @@ class Extras(NamedTuple):
     spans: Tensor | None = None
 
 
+@checks.remembered
 def check_options(
     causal: bool,
     window: Sequence[int] | None,
@@ -54,9 +56,7 @@ def check_options(
     softcap: float | None,
     dropout_p: float,
 ) -> Options:
-    if not isinstance(dropout_p, (float, int)):
-        dropout_p = checks.real("dropout_p", dropout_p)
-    if not 0 <= dropout_p < 1:
+    if not 0 <= (dropout_p := _number("dropout_p", dropout_p)) < 1:
         raise ValueError(f"dropout_p must be at least 0 and below 1, not {dropout_p}")
     return Options(
         checks.flag("causal", causal),
@@ -65,10 +65,15 @@ def check_options(
         checks.chunk(chunk),
         backend,
         checks.flag("deterministic", deterministic),
-        scale,
-        softcap,
+        None if scale is None else _number("scale", scale),
+        None if softcap is None else _number("softcap", softcap),
         dropout_p,
     )
+
+
+def _number(name: str, value: float) -> float:
+    """Reading a symbolic float would tie a compiled graph to its value."""
+    return value if isinstance(value, (float, int, torch.SymFloat)) else checks.real(name, value)
 
 
 def check_inputs(options: Options, q: Tensor, k: Tensor, v: Tensor, extras: Extras) -> tuple[str, int | None]:
@@ -76,8 +81,11 @@ def check_inputs(options: Options, q: Tensor, k: Tensor, v: Tensor, extras: Extr
     is_packed = extras.cu_seqlens_q is not None or extras.cu_seqlens_k is not None
     dims = ("tokens", "heads", "head_size") if is_packed else ("batch", "heads", "length", "head_size")
     checks.tensor("q", q, *dims)
-    sizes: dict[str, int | None] = dict.fromkeys(dims) | {"head_size": checks.head_size("q's head size", q.shape[-1])}
-    head_dims = q.shape[-1], checks.head_size("v's head size", checks.tensor("v", v, *dims).shape[-1])
+    checks.tensor("v", v, *dims)
+    # Only the torch backend has no tiles that a head must fit.
+    check_size = functools.partial(checks.whole, least=1) if options.backend == "torch" else checks.head_size
+    head_dims = check_size("q's head size", q.shape[-1]), check_size("v's head size", v.shape[-1])
+    sizes: dict[str, int | None] = dict.fromkeys(dims) | {"head_size": head_dims[0]}
     backend = choice.select(q.device, q.dtype, head_dims, options.backend).backend
     checks.like("k", k, q, **sizes | ({} if is_packed else {"batch": q.shape[0]}))
     checks.like("v", v, q, **dict(zip(dims, (*k.shape[:-1], None), strict=True)))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from atomattn import _C, layouts, planning
-from atomattn.backends import Attend, Differentiate, Offsets, RunPlan, Scoring
+from atomattn.backends import Attend, Differentiate, Offsets, RunPlan, Scoring, choose
 from atomattn.params import Band, PlanSpec, backward_params, dense_params, forward_params, head_tensor, packed_batch
 from atomattn.params.hardware import hardware
 from atomattn.params.plan import packed_spec
@@ -19,6 +19,7 @@ _NO_SCALE = Scoring._field_defaults["k_scale"]
 
 
 def prepare_plan(spec: PlanSpec, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> RunPlan:
+    """The launch also takes a q and an out that can only be viewed like these."""
     plan = planning.params_at(spec, q.device, STAND_IN_ADDRESS)
     return _prepare_forward(lambda q, k, v, out: forward_params(q, k, v, out, plan), q, k, v, out)
 
@@ -42,11 +43,12 @@ def prepare_attention(
         spec = packed_spec(band, sequences, len(q), len(k), (q.shape[1], k.shape[1]), (q.shape[2], v.shape[2]))
         planning.check_limits(spec)
         launch, size = prepare_plan(spec, q, k, v, out), planning.workspace_bytes(spec, q.device)
+    new_workspace = _workspace_allocator(size, q.device)
 
     def attend(
         q: Tensor, k: Tensor, v: Tensor, offsets: Offsets, out: Tensor, lse: Tensor | None, scoring: Scoring
     ) -> None:
-        workspace = q.new_empty(size, dtype=torch.uint8) if size else None
+        workspace = new_workspace() if size else None
         if offsets is not None and workspace is not None:
             planning.fill(spec, workspace, _packed_batch(*offsets))
         launch(q, k, v, out, lse, workspace, scoring)
@@ -66,6 +68,7 @@ def _prepare_forward(
     arch = hardware(q.device).arch
     widens = any(x.shape[-1] * x.itemsize % 16 for x in (k, v))  # FP8 rows that end inside 16 bytes
     in_place, is_empty = not widens and all(map(layouts.has_aligned_rows, (q, k, v, out))), not out.numel()
+    q_shape, out_shape = q.shape, out.shape
 
     def launch(
         q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None, workspace: Tensor | None, scoring: Scoring
@@ -80,6 +83,7 @@ def _prepare_forward(
             _C.forward(params, addresses + mask, scratch, scoring.scale, variants, arch, device, stream)
             return
         with torch.no_grad():
+            q, out = q.view(q_shape), out.view(out_shape)
             q, k, v = (layouts.aligned(x.to(q.dtype) if widens else x) for x in (q, k, v))
             result = out if layouts.is_aligned(out) else out.new_empty(out.shape)
             _prepare_forward(build, q, k, v, result)(q, k, v, result, lse, workspace, scoring)
@@ -93,7 +97,7 @@ def prepare_backward(
 ) -> Differentiate:
     """The tensors are grad_out, q, k, v and out, and none is empty."""
     grad_out, q, k, v, out = tensors
-    params, size, *plans = backward_params(
+    params, size, query_plan, key_plan = backward_params(
         grad_out,
         q,
         k,
@@ -108,35 +112,38 @@ def prepare_backward(
     in_place, device = all(map(layouts.has_aligned_rows, tensors)), q.get_device()
     arch = hardware(q.device).arch
     splits = max(1, params.over_queries.num_splits), params.over_keys.num_splits, params.over_keys.num_splits
-    allocators = [layouts.Allocator(x, heads_times=parts) for x, parts in zip((q, k, v), splits, strict=True)]
-    totals = [None if parts == 1 else layouts.Allocator(x) for x, parts in zip((q, k, v), splits, strict=True)]
-    params.grad_q, params.grad_k, params.grad_v = (head_tensor(allocator.meta) for allocator in allocators)
+    parts = [layouts.following(x, heads_times=count) for x, count in zip((q, k, v), splits, strict=True)]
+    params.grad_q, params.grad_k, params.grad_v = map(head_tensor, parts)
+    new_dq, new_dk, new_dv = (layouts.allocator(x, q.device) for x in parts)
+    sums = list(map(_summer, (q, k, v), splits)) if max(splits) > 1 else None
+    new_workspace = _workspace_allocator(size, q.device)
+    plans = [(plan, plan.workspace - STAND_IN_ADDRESS) for plan in (key_plan, query_plan) if plan is not None]
 
     def differentiate(
         tensors: tuple[Tensor, ...], lse: Tensor, grad_lse: Tensor | None, offsets: Offsets, scoring: Scoring
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        addresses = [x.data_ptr() for x in tensors]
-        if not in_place or math.gcd(*addresses) % 16:
-            inputs, tensors = tensors[1:4], tuple(map(layouts.aligned, tensors))
-            dq, dk, dv, deltas = prepare_backward(band, deterministic, sequences, mask, has_dropout, *tensors)(
-                tensors, lse, grad_lse, offsets, scoring
-            )
-            return _laid_out_like(inputs[0], dq), _laid_out_like(inputs[1], dk), _laid_out_like(inputs[2], dv), deltas
+        inputs = tuple(map(Tensor.data_ptr, tensors))
+        if not in_place or math.gcd(*inputs) % 16:
+            aligned = tuple(map(layouts.aligned, tensors))
+            launch = prepare_backward(band, deterministic, sequences, mask, has_dropout, *aligned)
+            *gradients, deltas = launch(aligned, lse, grad_lse, offsets, scoring)
+            dq, dk, dv = map(_laid_out_like, tensors[1:4], gradients)
+            return dq, dk, dv, deltas
 
-        gradients, workspace = [allocate() for allocate in allocators], lse.new_empty(size, dtype=torch.uint8)
-        stream = torch._C._cuda_getCurrentRawStream(device)
+        dq, dk, dv, workspace = new_dq(), new_dk(), new_dv(), new_workspace()
+        scratch = workspace.data_ptr()
         if offsets is not None:
-            for plan, sides in zip(plans, (offsets, (offsets[1], offsets[0], offsets[2])), strict=True):
-                if plan is not None:
-                    placed = _C.PlanParams(plan)
-                    placed.workspace += workspace.data_ptr() - STAND_IN_ADDRESS
-                    _C.plan_on_device(placed, _packed_batch(*sides), device, stream)
+            cu_q, cu_k, spans = offsets
+            for (plan, place), sides in zip(plans, ((cu_k, cu_q), (cu_q, cu_k)), strict=False):
+                planning.run(planning.placed(plan, scratch + place), _packed_batch(*sides, spans), device)
         lse, grad_lse = lse.contiguous(), None if grad_lse is None else grad_lse.contiguous()
-        addresses += [0 if x is None else x.data_ptr() for x in (*gradients, lse, grad_lse)]
-        variants, mask_addresses, _packed = _unpack(scoring)
-        addresses += mask_addresses
-        _C.backward(params, addresses, workspace.data_ptr(), scoring.scale, variants, arch, device, stream)
-        dq, dk, dv = map(_sum_parts, gradients, totals)
+        results = dq.data_ptr(), dk.data_ptr(), dv.data_ptr()
+        lses = lse.data_ptr(), 0 if grad_lse is None else grad_lse.data_ptr()
+        variants, masks, _packed = _unpack(scoring)
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        _C.backward(params, inputs + results + lses + masks, scratch, scoring.scale, variants, arch, device, stream)
+        if sums is not None:
+            dq, dk, dv = sums[0](dq), sums[1](dk), sums[2](dv)
         if not scoring.needs_deltas:
             return dq, dk, dv, None
         deltas = workspace[params.dsoftmax_sum - STAND_IN_ADDRESS :][: lse.nbytes]
@@ -161,6 +168,7 @@ def pack_mask(mask: Tensor) -> Tensor:
 
 @layouts.by_layout
 def _packing(_: None, mask: Tensor) -> tuple[_C.Mask, int]:
+    choose(mask.device)  # It raises if this build has no kernels for the GPU.
     return mask_params(mask), packed_mask_bytes(mask)
 
 
@@ -198,7 +206,11 @@ def _laid_out_like(model: Tensor, gradient: Tensor) -> Tensor:
     return gradient if gradient.stride() == target.stride() else target.copy_(gradient)
 
 
-def _sum_parts(parts: Tensor, total: layouts.Allocator | None) -> Tensor:
-    if total is None:
-        return parts
-    return torch.sum(torch.unflatten(parts, 1, (total.meta.shape[1], -1)), 2, out=total())
+def _workspace_allocator(size: int, device: torch.device) -> Callable[[], Tensor]:
+    return layouts.allocator(torch.empty(size, dtype=torch.uint8, device="meta"), device)
+
+
+def _summer(model: Tensor, count: int) -> Callable[[Tensor], Tensor]:
+    """What adds up a gradient that has this many parts for each head."""
+    new_total, sizes = layouts.allocator(layouts.following(model), model.device), (model.shape[1], count)
+    return lambda parts: parts if count == 1 else torch.sum(torch.unflatten(parts, 1, sizes), 2, out=new_total())

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from atomattn import checks, fp8, merge_states
 from atomattn.compat import flash_cache, flash_shared
-from atomattn.compat.flash_cache import Requests
-from atomattn.compat.unplanned import Scores
+from atomattn.compat.cache_arguments import Requests, Scores, new_tokens, plan_options
+from atomattn.compat.stand_in import stand_in
 
 __all__ = [
     "flash_attn_combine",
@@ -37,9 +37,8 @@ vars(_PACKAGE).update(
 def install() -> None:
     """Makes `import flash_attn_interface` give this module, also from within `flash_attn_3`."""
     this = sys.modules[__name__]
-    flash_shared.stand_in(
-        {"flash_attn_interface": this, "flash_attn_3": _PACKAGE, "flash_attn_3.flash_attn_interface": this}
-    )
+    modules = {"flash_attn_interface": this, "flash_attn_3": _PACKAGE, "flash_attn_3.flash_attn_interface": this}
+    stand_in("flash_attn_3", "3.0.0", modules)
 
 
 def flash_attn_func(
@@ -94,10 +93,9 @@ def flash_attn_qkvpacked_func(
                 f"qkv must have num_heads_q + 2 Hk heads, not {qkv.shape[2]} for num_heads_q={num_heads_q}"
             )
         q, k, v = qkv.split_with_sizes((num_heads_q, others // 2, others // 2), 2)
-    _check_queries(q, None)
-    options = _options(softmax_scale, causal, window_size, attention_chunk, softcap, deterministic, None)
-    result = flash_shared.dense(q, k, v, return_attn_probs, **options)
-    return result if return_attn_probs else result[0]
+    options: Any = {"window_size": window_size, "attention_chunk": attention_chunk, "softcap": softcap}
+    options |= {"deterministic": deterministic, "return_attn_probs": return_attn_probs}
+    return flash_attn_func(q, k, v, softmax_scale, causal, **options)
 
 
 def flash_attn_varlen_func(
@@ -140,13 +138,16 @@ def flash_attn_varlen_func(
         result, lse = flash_shared.packed(q, k, v, *offsets, with_lse, **options)
         result = result if out is None else out.copy_(result)
     else:
-        flash_shared.refuse_gradients("page_table", q, k, v)
         if seqused_q is not None:
             raise ValueError("seqused_q must be None with a page_table")
-        requests = Requests(cu_seqlens_k.diff() if seqused_k is None else seqused_k, page_table, cu_seqlens_q)
-        planning = flash_cache.plan_options(causal, window_size, attention_chunk, sm_margin=sm_margin)
+        offsets, planning = (
+            (cu_seqlens_q, cu_seqlens_k),
+            plan_options(causal, window_size, attention_chunk, 0, sm_margin),
+        )
         scores = _scores(k, softmax_scale, softcap, sinks, k_descale, v_descale)
-        result, lse = flash_cache.attend(q, k, v, requests, None, planning, scores, out, with_lse)
+        result, lse = flash_cache.attend_packed(
+            (q, k, v), offsets, seqused_k, page_table, planning, scores, with_lse, out=out
+        )
     return (result, lse) if with_lse else result
 
 
@@ -196,8 +197,8 @@ def flash_attn_with_kvcache(
         k_cache,
         v_cache,
         Requests(cache_seqlens, page_table, cu_seqlens_q, cache_batch_idx, cache_leftpad),
-        flash_cache.new_tokens(k, v, rotary_cos, rotary_sin, cu_seqlens_k_new, rotary_seqlens, rotary_interleaved),
-        flash_cache.plan_options(causal, window_size, attention_chunk, num_splits, sm_margin),
+        new_tokens(k, v, rotary_cos, rotary_sin, cu_seqlens_k_new, rotary_seqlens, rotary_interleaved),
+        plan_options(causal, window_size, attention_chunk, num_splits, sm_margin),
         _scores(k_cache, softmax_scale, softcap, sinks, k_descale, v_descale),
         out,
         return_softmax_lse,

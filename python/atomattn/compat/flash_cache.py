@@ -1,52 +1,18 @@
 """The cache call behind both of FlashAttention's dialects: append the new tokens, then attend to the cache."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from atomattn import append_kv, checks, fp8, layouts, tracing
-from atomattn.compat import slots, unplanned
-from atomattn.compat.unplanned import Planning, Scores
-from atomattn.scoring import check_scoring
-
-
-class Requests(NamedTuple):
-    """Where each request's queries and keys lie, under FlashAttention 3's names."""
-
-    cache_seqlens: Any
-    page_table: Tensor | None
-    cu_seqlens_q: Tensor | None = None
-    cache_batch_idx: Tensor | None = None
-    cache_leftpad: Tensor | None = None
-
-
-class NewTokens(NamedTuple):
-    k: Tensor
-    v: Tensor
-    rotary_cos: Tensor | None
-    rotary_sin: Tensor | None
-    cu_seqlens_k_new: Tensor | None = None
-    rotary_seqlens: Tensor | None = None
-    interleaved: bool = True
-
-
-def new_tokens(k: Any, v: Any, rotary_cos: Tensor | None, rotary_sin: Tensor | None, *rest: Any) -> NewTokens | None:
-    if k is not None or v is not None:
-        return NewTokens(k, v, rotary_cos, rotary_sin, *rest)
-    if rotary_cos is not None or rotary_sin is not None:
-        raise ValueError("rotary_cos and rotary_sin need the new k and v")
-    return None
-
-
-def plan_options(
-    causal: bool, window_size: Sequence[int], chunk: int | None = None, num_splits: int = 0, sm_margin: int = 0
-) -> Planning:
-    """Servers ask for one split to get results that do not depend on the batch. Any other number is a hint."""
-    left, right = checks.window(window_size)
-    chunk = checks.chunk(chunk or None)
-    return Planning(checks.flag("causal", causal), left, right, chunk, num_splits == 1, sm_margin)
+from atomattn import _C, checks, layouts, tracing
+from atomattn.compat import slots
+from atomattn.compat.cache_arguments import NewTokens, Planning, Requests, Scores, check_tensors
+from atomattn.compat.cache_steps import Appender, Attender
+from atomattn.scoring import check_scoring, with_scales
 
 
 def attend(
@@ -63,30 +29,114 @@ def attend(
     """q is [B, Sq, H, D] with an LSE of [B, H, Sq], or packed as [T, H, D] with an LSE of [H, T]."""
     if not isinstance(requests.cache_seqlens, Tensor):
         requests = requests._replace(cache_seqlens=_equal_lengths(q, k_cache, requests, new))
-    is_traced = tracing.is_traced(q)
-    check = _check if is_traced else _check_once
-    check(None, q, k_cache, v_cache, out, *requests, *(() if new is None else new[:-1]))
-    lengths, table, offsets, batch_idx, leftpad = requests
-    if batch_idx is not None:
-        table = batch_idx[:, None] if table is None else _chosen_rows(table, batch_idx)
+    if tracing.is_traced(q):
+        check_tensors(q, k_cache, v_cache, out, requests, new)
+        op = torch.ops.atomattn.attend_to_cache if new is None else torch.ops.atomattn.append_and_attend
+        result, lse = op(q, k_cache, v_cache, *requests, *planning, *scores, *(new or ()))
+    else:
+        target = None if requests.cu_seqlens_q is None else out
+        call = _kept(_call_maker(q, k_cache, v_cache, out, requests, new, planning), _queue(q))
+        result, lse = call(q, k_cache, v_cache, requests, new, scores, target, with_lse)
+    return result if out is None or out is result else out.copy_(result), lse
 
-    rows = q.flatten(0, 1) if offsets is None else q
-    if new is not None:
-        if not is_traced:
-            check_scoring(rows, *scores[:4])  # A bad option must not leave the cache changed.
-        rows, lengths = _append(rows, k_cache, v_cache, (offsets, lengths, table), new, planning, scores)
-    if leftpad is not None:
-        k_cache, v_cache, table = _pages_of_one(k_cache, v_cache, table, leftpad)
-        lengths = lengths - leftpad
 
-    batch = offsets, lengths, table
-    if offsets is not None:
-        return unplanned.attend(rows, k_cache, v_cache, batch, planning, scores, out, with_lse)
-    result, lse = unplanned.attend(rows, k_cache, v_cache, batch, planning, scores, None, with_lse)
-    size, length, heads, _ = q.shape
-    result = result.view(size, length, heads, result.shape[2])
-    lse = lse.view(heads, size, length).transpose(0, 1).contiguous() if with_lse else None
-    return result if out is None else out.copy_(result), lse
+def attend_packed(
+    tensors: tuple[Tensor, Tensor, Tensor],
+    offsets: tuple[Tensor, Tensor],
+    seqused_k: Tensor | None,
+    table: Tensor,
+    planning: Planning,
+    scores: Scores,
+    with_lse: bool,
+    *,
+    dropout_p: float = 0.0,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Any]:
+    """A packed call whose k and v are paged caches."""
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        raise ValueError("attention with a block_table or page_table has no gradients: call it under torch.no_grad()")
+    if dropout_p:
+        raise ValueError(f"dropout_p must be 0 with a block_table, not {dropout_p}")
+    requests = Requests(offsets[1].diff() if seqused_k is None else seqused_k, table, offsets[0])
+    return attend(*tensors, requests, None, planning, scores, out, with_lse)
+
+
+class _Call:
+    """The calls with one combination of layouts and options, which run one after another."""
+
+    def __init__(self, planning: Planning, result: Tensor, no_rows: Tensor) -> None:
+        self._append, self._attend = Appender(planning), Attender(planning, result, no_rows.device)
+        self._no_rows = no_rows
+
+    def __call__(
+        self,
+        q: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        requests: Requests,
+        new: NewTokens | None,
+        scores: Scores,
+        out: Tensor | None = None,
+        with_lse: bool = True,
+    ) -> tuple[Tensor, Any]:
+        scale, softcap, slopes, sinks, k_scale, v_scale = scores
+        scoring = check_scoring(self._no_rows, scale, softcap, slopes, sinks)
+        if k_scale is not None or v_scale is not None:
+            scoring = with_scales(scoring, k_cache, k_scale, v_scale)
+        lengths, table, offsets, batch_idx, leftpad = requests
+        if batch_idx is not None:
+            table = batch_idx[:, None] if table is None else _chosen_rows(table, batch_idx)
+        if new is not None:
+            q, lengths = self._append(q, k_cache, v_cache, (offsets, lengths, table), new, scores)
+        if leftpad is not None:
+            k_cache, v_cache, table = _pages_of_one(k_cache, v_cache, table, leftpad)
+            lengths = lengths - leftpad
+        out, lse = self._attend(q, k_cache, v_cache, (offsets, lengths, table), scoring, out, with_lse)
+        if with_lse and offsets is None:
+            lse = lse.view(out.shape[2], *out.shape[:2]).transpose(0, 1).contiguous()
+        return out, lse
+
+
+def _call_maker(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    out: Tensor | None,
+    requests: Requests,
+    new: NewTokens | None,
+    planning: Planning,
+) -> Callable[[], _Call]:
+    if new is None:
+        return _maker_for((planning, False), q, k_cache, v_cache, out, *requests)
+    return _maker_for((planning, new.interleaved), q, k_cache, v_cache, out, *requests, *new[:-1])
+
+
+@layouts.by_layout
+def _maker_for(
+    options: tuple[Planning, bool], q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor | None, *rest: Any
+) -> Callable[[], _Call]:
+    planning, interleaved = options
+    checks.flag("rotary_interleaved", interleaved)
+    check_tensors(q, k_cache, v_cache, out, Requests(*rest[:5]), NewTokens(*rest[5:]) if rest[5:] else None)
+    result = q.new_empty(*q.shape[:-1], v_cache.shape[3], device="meta")
+    return functools.partial(_Call, planning, result, q.new_empty(0, *q.shape[-2:]))
+
+
+# Each holds a plan's scratch memory. A model's layers take turns between a few at most.
+@functools.lru_cache(maxsize=4)
+def _kept(make: Callable[[], _Call], _queue: tuple[int, ...]) -> _Call:
+    return make()
+
+
+def _queue(q: Tensor) -> tuple[int, ...]:
+    """Calls with the same result run one after another, so they can share a plan.
+
+    Each capture has plans of its own: they lie in the graph's memory, which others may use between its replays.
+    """
+    if (device := q.get_device()) < 0:
+        return (threading.get_ident(),)
+    stream = torch._C._cuda_getCurrentRawStream(device)
+    return threading.get_ident(), stream, _C.capture_id(device, stream)
 
 
 def _equal_lengths(q: Tensor, k_cache: Tensor, requests: Requests, new: NewTokens | None) -> Tensor:
@@ -104,55 +154,6 @@ def _chosen_rows(table: Tensor, indices: Tensor) -> Tensor:
     return torch.nn.functional.pad(table, (0, 0, 0, 1), value=-1)[indices.clamp(-1, table.shape[0])]
 
 
-def _append(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    batch: unplanned.Batch,
-    new: NewTokens,
-    planning: Planning,
-    scores: Scores,
-) -> tuple[Tensor, Tensor]:
-    """Returns q, rotated if that is asked for, and the requests' new lengths."""
-    (offsets, cached, table), (k, v, cos, sin, new_offsets, rotary_starts, interleaved) = batch, new
-    if new_offsets is None:
-        k, v = k.flatten(0, 1), v.flatten(0, 1)
-    places, positions, lengths = slots.locate(k.shape[0], k_cache.shape[1], cached, new_offsets, table)
-    options: Any = {"k_scale": scores.k_scale, "v_scale": scores.v_scale}
-    if cos is None:
-        append_kv(k, v, k_cache, v_cache, places, **options)
-        return q, lengths
-
-    starts = cached if rotary_starts is None else rotary_starts
-    rotary: Any = {"cos": cos, "sin": sin, "interleaved": interleaved}
-    if rotary_starts is not None:
-        positions = _positions(k, starts, new_offsets)
-    # Queries that see every key all take the position of their request's first.
-    is_banded = planning.causal or planning.left >= 0 or planning.right >= 0 or planning.chunk > 0
-    counts_up = is_banded or (offsets is None and q.shape[0] == cached.shape[0])
-    if counts_up and offsets is new_offsets and q.shape[0] == k.shape[0]:
-        q = options["q"] = q.clone()
-    else:
-        q_positions = _positions(q, starts, offsets)
-        if not counts_up:
-            q_positions = q_positions - _positions(q, torch.zeros_like(starts), offsets)
-        q = _rotated(q, q_positions, rotary)
-    append_kv(k, v, k_cache, v_cache, places, positions=positions, **rotary, **options)
-    return q, lengths
-
-
-def _positions(rows: Tensor, starts: Tensor, offsets: Tensor | None) -> Tensor:
-    return slots.locate(rows.shape[0], 1, starts, offsets, None)[1]
-
-
-def _rotated(q: Tensor, positions: Tensor, rotary: Any) -> Tensor:
-    """A rotated copy of q, from an append that stores nothing."""
-    q, one_head = q.clone(), q[:, :1]
-    cache, nowhere = q.new_empty(1, 1, 1, q.shape[2]), torch.full_like(positions, -1)
-    append_kv(one_head, one_head, cache, torch.empty_like(cache), nowhere, q=q, positions=positions, **rotary)
-    return q
-
-
 def _pages_of_one(
     k_cache: Tensor, v_cache: Tensor, table: Tensor | None, leftpad: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -163,49 +164,27 @@ def _pages_of_one(
     return k_cache.flatten(0, 1)[:, None], v_cache.flatten(0, 1)[:, None], every.view(requests, capacity)
 
 
-def _check(_: None, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor | None, *rest: Any) -> None:
-    requests = Requests(*rest[:5])
-    batch = _check_rows("q", q, "cu_seqlens_q", requests.cu_seqlens_q, None)
-    pages, page_size, heads, _size = checks.tensor("k_cache", k_cache, "pages", "page_size", "heads", "head_size").shape
-    model = q.new_empty(0, dtype=k_cache.dtype) if k_cache.dtype in fp8.DTYPES else q
-    checks.like("k_cache", k_cache, model, pages=None, page_size=None, heads=None, head_size=q.shape[-1])
-    size_v = checks.like(
-        "v_cache", v_cache, model, pages=pages, page_size=page_size, heads=heads, head_size=None
-    ).shape[3]
-    checks.head_ratio(q.shape[-2], heads, ("q's heads", "k_cache's heads"))
-    if out is not None and (out.shape, out.dtype) != (expected := ((*q.shape[:-1], size_v), q.dtype)):
-        raise ValueError(f"out must have the shape and dtype {expected}, not {tuple(out.shape), out.dtype}")
-
-    by_request = {name: getattr(requests, name) for name in ("cache_seqlens", "cache_batch_idx", "cache_leftpad")}
-    if rest[5:]:
-        new = NewTokens(*rest[5:])
-        _check_new_tokens(new, batch, q.device)
-        by_request["rotary_seqlens"] = new.rotary_seqlens
-    for name, values in by_request.items():
-        if values is not None and checks.integers(name, values, "batch", device=q.device).shape[0] != batch:
-            raise ValueError(f"{name} must have an entry for each of the {batch} requests, not {values.shape[0]}")
-    if requests.page_table is not None:
-        pages = checks.integers("the page table", requests.page_table, "batch", "columns", device=q.device).shape[0]
-        if requests.cache_batch_idx is None and pages != batch:
-            raise ValueError(f"the page table must have a row for each of the {batch} requests, not {pages}")
-    elif requests.cache_batch_idx is None and pages < batch:
-        raise ValueError(f"k_cache must have a batch of at least {batch} without a page table, not {pages}")
+def _empty_results(q: Tensor, k_cache: Tensor, v_cache: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return q.new_empty(*q.shape[:-1], v_cache.shape[3]), layouts.empty_lse(q if q.dim() == 3 else q.transpose(1, 2))
 
 
-_check_once = layouts.by_layout(_check)
+_SHARED_SCHEMA = (
+    "Tensor cache_seqlens, Tensor? page_table, Tensor? cu_seqlens_q, Tensor? cache_batch_idx, Tensor? cache_leftpad, "
+    "bool causal, SymInt left, SymInt right, SymInt chunk, bool batch_invariant, SymInt sm_margin, "
+    "float? scale, float? softcap, Tensor? alibi_slopes, Tensor? sinks, Tensor? k_scale, Tensor? v_scale"
+)
 
 
-def _check_new_tokens(new: NewTokens, batch: int, device: torch.device) -> None:
-    for name, x in (("k", new.k), ("v", new.v)):
-        if (count := _check_rows(name, x, "cu_seqlens_k_new", new.cu_seqlens_k_new, device)) != batch:
-            raise ValueError(f"{name} must hold new tokens for each of the {batch} requests, not for {count}")
-    if (new.rotary_cos is None) != (new.rotary_sin is None):
-        raise ValueError("rotary_cos and rotary_sin must be given together")
-
-
-def _check_rows(name: str, rows: Tensor, offsets_name: str, offsets: Tensor | None, device: torch.device | None) -> int:
-    """Returns the number of requests."""
-    if offsets is None:
-        return checks.tensor(name, rows, "batch", "length", "heads", "head_size", device=device).shape[0]
-    checks.tensor(name, rows, "tokens", "heads", "head_size", device=device)
-    return checks.integers(offsets_name, offsets, "batch + 1", device=rows.device).shape[0] - 1
+@tracing.op(
+    f"attend_to_cache(Tensor q, Tensor k_cache, Tensor v_cache, {_SHARED_SCHEMA}) -> (Tensor, Tensor)", _empty_results
+)
+@tracing.op(
+    f"append_and_attend(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, {_SHARED_SCHEMA}, Tensor k, Tensor v, "
+    "Tensor? cos, Tensor? sin, Tensor? cu_seqlens_k, Tensor? rotary_seqlens, bool interleaved) -> (Tensor, Tensor)",
+    _empty_results,
+)
+def _attend_op(q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    requests, new = Requests(*rest[:5]), NewTokens(*rest[17:]) if rest[17:] else None
+    # Nothing is kept: the compiler's own CUDA graphs raise if anything but their results outlives them in their memory.
+    call = _call_maker(q, k_cache, v_cache, None, requests, new, Planning(*rest[5:11]))()
+    return call(q, k_cache, v_cache, requests, new, Scores(*rest[11:17]))

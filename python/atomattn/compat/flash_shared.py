@@ -1,8 +1,5 @@
-"""What FlashAttention's two dialects share: its layouts, its ways to give options, and standing in for its modules."""
+"""What FlashAttention's two dialects share: its layouts, and its ways to give options."""
 
-import sys
-from collections.abc import Mapping
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -62,16 +59,3 @@ def by_head(name: str, values: Tensor | None) -> Tensor | None:
     if values.shape[0] != 1 and values.stride(0) != 0:
         raise ValueError(f"{name} must be the same for every request: pass [heads], or expand that to [batch, heads]")
     return values[0]
-
-
-def refuse_gradients(table_name: str, *inputs: Tensor) -> None:
-    if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
-        raise ValueError(f"attention with a {table_name} has no gradients: call it under torch.no_grad()")
-
-
-def stand_in(modules: Mapping[str, ModuleType]) -> None:
-    """Makes imports of these names give our modules."""
-    for name, module in modules.items():
-        if sys.modules.get(name, module) is not module:
-            raise RuntimeError(f"{name} has been imported already: call install() before anything imports it")
-    sys.modules.update(modules)

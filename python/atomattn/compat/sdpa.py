@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from atomattn import attention
+from atomattn.checks import MAX_HEAD_DIM
 
 __all__ = ["scaled_dot_product_attention"]
 
@@ -23,6 +24,7 @@ def scaled_dot_product_attention(
     """Attends query [..., Sq, D] to key [..., Sk, D] and value [..., Sk, Dv], whose leading dimensions broadcast.
 
     `is_causal` aligns the first query with the first key. With `enable_gqa`, groups of query heads share a KV head.
+    As in torch, float64 and heads over 512 run on plain tensor operations.
     """
     causal_offset = 0 if is_causal else None
     if attn_mask is not None and _is_causal_bias(attn_mask):
@@ -30,9 +32,10 @@ def scaled_dot_product_attention(
             raise ValueError("is_causal must be False when attn_mask is a CausalBias")
         causal_offset, attn_mask, is_causal = _offset_of(attn_mask), None, True
 
-    batch, is_plain = None, _is_plain(query.shape, key.shape, value.shape, enable_gqa)
-    if not is_plain:
+    batch, shapes = None, (query.shape, key.shape, value.shape)
+    if not _is_plain(*shapes, enable_gqa):
         query, key, value, attn_mask, batch = _with_four_dimensions(query, key, value, attn_mask, enable_gqa)
+    has_no_kernel = query.dtype is torch.float64 or shapes[0][-1] > MAX_HEAD_DIM or shapes[2][-1] > MAX_HEAD_DIM
     out = attention(
         query,
         key,
@@ -41,8 +44,10 @@ def scaled_dot_product_attention(
         causal_offset=causal_offset,
         mask=attn_mask,
         scale=scale,
-        dropout_p=dropout_p,
+        dropout_p=0.0 if dropout_p == 1 else dropout_p,
+        backend="torch" if has_no_kernel else None,
     )
+    out = out * 0 if dropout_p == 1 else out
     return out if batch is None else out.reshape(*batch, *out.shape[2:])
 
 

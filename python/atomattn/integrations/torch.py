@@ -4,11 +4,12 @@ import warnings
 from typing import Any
 
 import torch
+import torch.nn.attention.varlen  # It defines its op.
 from torch import Tensor
 
 from atomattn import attention, attention_backward, sharding
 from atomattn.compat import flash_cache, flash_shared, sdpa
-from atomattn.compat.unplanned import Scores
+from atomattn.compat.cache_arguments import Scores, plan_options
 
 __all__ = ["Registration", "register"]
 
@@ -17,12 +18,13 @@ class Registration:
     """What `register` returns. `remove()`, or the end of a `with` block, gives torch its own kernels back."""
 
     def __init__(self) -> None:
-        self.library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+        self.libraries = {name: torch.library.Library(name, "IMPL") for name in _KERNELS}  # type: ignore[no-untyped-call]
 
     def remove(self) -> None:
         for device_type in [name for name, active in _active.items() if active is self]:
             del _active[device_type]
-            self.library._destroy()  # type: ignore[no-untyped-call]
+            for library in self.libraries.values():
+                library._destroy()  # type: ignore[no-untyped-call]
 
     def __enter__(self) -> "Registration":
         return self
@@ -42,14 +44,14 @@ def register(device_type: str = "cuda") -> Registration:
     if device_type in _active:
         return _active[device_type]
     registration, key = Registration(), device_type.upper()
-    kernels = [
-        ("scaled_dot_product_attention", _sdpa, f"Autograd{key}"),
-        *((name, kernel, key) for name, kernel in _KERNELS.items() if hasattr(torch.ops.aten, name)),
-    ]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name, kernel, dispatch_key in kernels:
-            registration.library.impl(name, kernel, dispatch_key)  # type: ignore[no-untyped-call]
+        for namespace, library in registration.libraries.items():
+            for name, kernel in _KERNELS[namespace].items():
+                if hasattr(getattr(torch.ops, namespace), name):
+                    library.impl(name, kernel, key)  # type: ignore[no-untyped-call]
+                if kernel in (_sdpa, _varlen):  # They bring their own gradients.
+                    library.impl(name, kernel, f"Autograd{key}")  # type: ignore[no-untyped-call]
     _active[device_type] = registration
     return registration
 
@@ -72,6 +74,43 @@ def _sdpa(
     # torch runs its ring around this op, since only torch knows how it has shuffled the sequence.
     results = torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)
     return results[0]  # type: ignore[no-any-return]
+
+
+def _varlen(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seq_q: Tensor,
+    cu_seq_k: Any,
+    max_q: int,
+    max_k: int,
+    is_causal: bool = False,
+    scale: float | None = None,
+    window_size: list[int] | None = None,
+    enable_gqa: bool = False,
+    seqused_k: Tensor | None = None,
+    block_table: Tensor | None = None,
+    num_splits: int | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The last result is the state of a dropout that `varlen_attn` does not have."""
+    options = {"causal": is_causal, "window": tuple(window_size or (-1, -1)), "scale": scale}
+    out, lse = _packed((query, key, value), (cu_seq_q, cu_seq_k), seqused_k, block_table, num_splits, options)
+    return _like(query, out), lse, query.new_empty(2, dtype=torch.uint64)
+
+
+def _packed(
+    tensors: tuple[Tensor, Tensor, Tensor],
+    offsets: tuple[Tensor, Tensor],
+    seqused_k: Tensor | None,
+    table: Tensor | None,
+    num_splits: int | None,
+    options: dict[str, Any],
+) -> tuple[Tensor, Tensor]:
+    if table is None:
+        return flash_shared.packed(*tensors, *flash_shared.used_parts(*offsets, None, seqused_k), True, **options)
+    planning = plan_options(options["causal"], options["window"], None, num_splits or 0)
+    scores, dropout_p = Scores(options["scale"], None, options.get("alibi_slopes")), options.get("dropout_p", 0.0)
+    return flash_cache.attend_packed(tensors, offsets, seqused_k, table, planning, scores, True, dropout_p=dropout_p)
 
 
 def _is_in_context_parallel(query: Any) -> bool:
@@ -151,21 +190,12 @@ def _flash_forward(
     window, slopes = _window(window_size_left, window_size_right), flash_shared.by_head("alibi_slopes", alibi_slopes)
     options: dict[str, Any] = {"causal": is_causal, "window": window, "scale": scale, "alibi_slopes": slopes}
     options |= _dropout(dropout_p, state[0])
-    if block_table is not None:
-        if dropout_p:
-            raise ValueError(f"dropout_p must be 0 with a block_table, not {dropout_p}")
-        requests = flash_cache.Requests(cum_seq_k.diff() if seqused_k is None else seqused_k, block_table, cum_seq_q)
-        planning = flash_cache.plan_options(is_causal, window, num_splits=num_splits or 0)
-        out, lse = flash_cache.attend(
-            query, key, value, requests, None, planning, Scores(scale, None, slopes), None, True
-        )
-    elif cum_seq_q is not None:
-        offsets = flash_shared.used_parts(cum_seq_q, cum_seq_k, None, seqused_k)
-        out, lse = flash_shared.packed(query, key, value, *offsets, True, **options)
-    elif seqused_k is None:
+    if cum_seq_q is not None:
+        out, lse = _packed((query, key, value), (cum_seq_q, cum_seq_k), seqused_k, block_table, num_splits, options)
+    elif seqused_k is None and block_table is None:
         out, lse = flash_shared.dense(query, key, value, True, **options)
     else:
-        raise ValueError("seqused_k must be None for dense tensors")
+        raise ValueError("seqused_k and block_table must be None for dense tensors")
     return _like(query, out), lse, *state
 
 
@@ -197,12 +227,14 @@ def _flash_backward(
     return tuple(map(_like, tensors[1:4], map(swap, gradients)))
 
 
-# The last exists from torch 2.13 on.
-_KERNELS: dict[str, Any] = {
-    "scaled_dot_product_attention": _sdpa,
-    "_scaled_dot_product_flash_attention": _dense_forward,
-    "_scaled_dot_product_flash_attention_backward": _dense_backward,
-    "_flash_attention_forward": _flash_forward,
-    "_flash_attention_backward": _flash_backward,
-    "_flash_attention_forward_no_dropout_inplace": _flash_forward_into,
+_KERNELS: dict[str, dict[str, Any]] = {
+    "aten": {
+        "scaled_dot_product_attention": _sdpa,
+        "_scaled_dot_product_flash_attention": _dense_forward,
+        "_scaled_dot_product_flash_attention_backward": _dense_backward,
+        "_flash_attention_forward": _flash_forward,
+        "_flash_attention_backward": _flash_backward,
+        "_flash_attention_forward_no_dropout_inplace": _flash_forward_into,  # from torch 2.13 on
+    },
+    "torch_attn": {"_varlen_attn": _varlen},
 }

@@ -122,8 +122,9 @@ def prepare_backward(
     else:
         passes += [(_Pass(backward.over_keys, blocks.grad_k, band, shape, k.shape[-1]), {"grad_v": None})]
         passes += [(_Pass(backward.over_keys, blocks.grad_v, band, shape, v.shape[-1]), {"grad_k": None})]
-    allocators = [layouts.Allocator(x) for x in (q, k, v)]
-    viewers = [arguments.viewer(x) for x in (*tensors, *(allocator.meta for allocator in allocators))]
+    results = [layouts.following(x) for x in (q, k, v)]
+    allocators = [layouts.allocator(x, q.device) for x in results]
+    viewers = [arguments.viewer(x) for x in (*tensors, *results)]
 
     def differentiate(
         tensors: tuple[Tensor, ...], lse: Tensor, grad_lse: Tensor | None, offsets: Offsets, scoring: Scoring

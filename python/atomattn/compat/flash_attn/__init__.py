@@ -12,7 +12,7 @@ from atomattn.compat.flash_attn.flash_attn_interface import (
     flash_attn_varlen_qkvpacked_func,
     flash_attn_with_kvcache,
 )
-from atomattn.compat.flash_shared import stand_in
+from atomattn.compat.stand_in import stand_in
 
 __all__ = [
     "flash_attn_func",
@@ -32,9 +32,11 @@ __version__ = "2.8.4"
 def install() -> None:
     """Makes `import flash_attn` give this package, for the rest of the process."""
     stand_in(
+        "flash_attn",
+        __version__,
         {
             "flash_attn": sys.modules[__name__],
             "flash_attn.bert_padding": bert_padding,
             "flash_attn.flash_attn_interface": flash_attn_interface,
-        }
+        },
     )

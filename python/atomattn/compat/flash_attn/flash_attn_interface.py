@@ -6,8 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from atomattn.compat import flash_cache, flash_shared
-from atomattn.compat.flash_cache import Requests
-from atomattn.compat.unplanned import Scores
+from atomattn.compat.cache_arguments import Requests, Scores, new_tokens, plan_options
 
 
 def flash_attn_func(
@@ -93,12 +92,11 @@ def flash_attn_varlen_func(
         )
         return _result(out, lse, return_attn_probs)
 
-    flash_shared.refuse_gradients("block_table", q, k, v)
-    if dropout_p:
-        raise ValueError(f"dropout_p must be 0 with a block_table, not {dropout_p}")
-    requests = Requests(cu_seqlens_k.diff(), block_table, cu_seqlens_q)
-    planning, scores = flash_cache.plan_options(causal, window_size), Scores(softmax_scale, softcap or None, slopes)
-    out, lse = flash_cache.attend(q, k, v, requests, None, planning, scores, None, return_attn_probs)
+    offsets, scores = (cu_seqlens_q, cu_seqlens_k), Scores(softmax_scale, softcap or None, slopes)
+    planning = plan_options(causal, window_size)
+    out, lse = flash_cache.attend_packed(
+        (q, k, v), offsets, None, block_table, planning, scores, return_attn_probs, dropout_p=dropout_p
+    )
     return _result(out, lse, return_attn_probs)
 
 
@@ -170,8 +168,8 @@ def flash_attn_with_kvcache(
         k_cache,
         v_cache,
         Requests(cache_seqlens, block_table, None, cache_batch_idx, cache_leftpad),
-        flash_cache.new_tokens(k, v, rotary_cos, rotary_sin, None, None, rotary_interleaved),
-        flash_cache.plan_options(causal, window_size, num_splits=num_splits),
+        new_tokens(k, v, rotary_cos, rotary_sin, None, None, rotary_interleaved),
+        plan_options(causal, window_size, None, num_splits),
         Scores(softmax_scale, softcap or None, flash_shared.by_head("alibi_slopes", alibi_slopes)),
         with_lse=return_softmax_lse,
     )

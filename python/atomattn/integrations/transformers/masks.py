@@ -67,8 +67,8 @@ def _padding(attention_mask: Tensor | None, kv_length: int, kv_offset: int) -> T
     padded = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if padded is None:
         return None
-    keys = padded[:, None, None, kv_offset : kv_offset + kv_length]
-    return None if not is_tracing(keys) and keys.all() else keys
+    keys = padded if padded.shape[1] == kv_length else padded[:, kv_offset : kv_offset + kv_length]
+    return None if not is_tracing(keys) and keys.all() else keys[:, None, None]
 
 
 def _recognise(mask_function: Callable[..., Any], options: dict[str, Any]) -> tuple[int | None, Tensor | None] | None:
