@@ -93,7 +93,8 @@ def caches(
 
 
 def is_expanded(value: Tensor) -> bool:
-    return any(stride == 0 and size > 1 for size, stride in zip(value.shape, value.stride(), strict=True))
+    strides = value.stride()
+    return 0 in strides and any(stride == 0 and size > 1 for size, stride in zip(value.shape, strides, strict=True))
 
 
 def writable(name: str, value: Tensor) -> None:

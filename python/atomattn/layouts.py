@@ -15,7 +15,6 @@ Prepared = TypeVar("Prepared")
 _MAX_LAYOUTS = 2048
 
 _caches: list[dict[Hashable, Any]] = []
-_read_layouts = _C.layout_reader(Tensor.__dlpack_c_exchange_api__)
 
 
 def by_layout(prepare: Callable[..., Prepared]) -> Callable[..., Prepared]:
@@ -25,7 +24,7 @@ def by_layout(prepare: Callable[..., Prepared]) -> Callable[..., Prepared]:
 
     def find(options: Hashable, *tensors: Any) -> Prepared:
         try:
-            key = options, _read_layouts(tensors)
+            key = options, _C.layout_key(tensors)
             return known[key]
         except KeyError:
             pass

@@ -33,7 +33,7 @@ def pack(mask: Tensor, backend: str | None) -> Tensor | None:
     _check_kind(mask)
     if not (mask.is_cuda and mask.numel() and backend in (None, "cute")) or checks.is_expanded(mask):
         return None
-    packed: Tensor = (torch.ops.atomattn.pack_mask if tracing.is_traced(mask) else _pack)(mask.detach())
+    packed: Tensor = torch.ops.atomattn.pack_mask(mask.detach()) if tracing.is_traced(mask) else _pack(mask)
     return packed
 
 

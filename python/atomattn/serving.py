@@ -1,6 +1,6 @@
 """Attention on a paged KV cache, which runs a plan once a layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypedDict, overload
 
 import torch
@@ -67,32 +67,32 @@ def paged_attention(
         raise TypeError(f"plan must be a Plan from atomattn.plan, not {type(plan).__name__}")
     if alibi_slopes is not None and plan.spec.tree_size:
         raise ValueError("alibi_slopes must be None with a plan that has a tree_mask")
-    spec, options = plan.spec, (plan.spec, plan.device, plan.named_backend)
-    launch = None if tracing.is_traced(q) else _launches(options, q, k_cache, v_cache, out)
-    if launch is None:
+    options = plan.spec, plan.device, plan.named_backend
+    if tracing.is_traced(q):
         _check(options, q, k_cache, v_cache, out)
-
-    if out is None:
-        out = q.new_empty(q.shape[0], spec.heads_q, spec.head_dim_v)
-    elif launch is not None:
-        torch.autograd.graph.increment_version(out)
-    lse = layouts.empty_lse(q) if return_lse else None
-    if launch is None:
+        out = q.new_empty(q.shape[0], plan.spec.heads_q, plan.spec.head_dim_v) if out is None else out
+        lse = layouts.empty_lse(q) if return_lse else None
         scores = scale, softcap, alibi_slopes, sinks, *fp8.to_op_arguments(k_scale, v_scale)
         torch.ops.atomattn.paged_attention(
             q, k_cache, v_cache, out, lse, plan.workspace, plan.spec_fields, plan.named_backend, *scores
         )
     else:
+        launch, new_out = _launches(options, q, k_cache, v_cache, out)
         scoring = check_scoring(q, scale, softcap, alibi_slopes, sinks)
         if k_scale is not None or v_scale is not None:
             scoring = with_scales(scoring, k_cache, k_scale, v_scale)
+        if out is None:
+            out = new_out()
+        else:
+            torch._C._increment_version((out,))
+        lse = layouts.empty_lse(q) if return_lse else None
         launch(q, k_cache, v_cache, out, lse, plan.workspace, scoring)
     return out if lse is None else (out, lse)
 
 
 def prepare_launch(plan: Plan, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor | None) -> RunPlan:
     """What `paged_attention` runs for tensors laid out like these."""
-    return _launches((plan.spec, plan.device, plan.named_backend), q, k_cache, v_cache, out)
+    return _launches((plan.spec, plan.device, plan.named_backend), q, k_cache, v_cache, out)[0]
 
 
 _Options = tuple[PlanSpec, torch.device, str | None]
@@ -111,7 +111,10 @@ def _check(options: _Options, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: 
 
 
 @layouts.by_layout
-def _launches(options: _Options, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor | None) -> RunPlan:
+def _launches(
+    options: _Options, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor | None
+) -> tuple[RunPlan, Callable[[], Tensor]]:
+    """The launch, and what allocates its output."""
     spec, device, backend = options
     dtype = checks.tensor("q", q, "tokens", "heads", "head_size", device=device).dtype
     backend = choice.select(device, dtype, (spec.head_dim, spec.head_dim_v), backend).backend
@@ -119,7 +122,7 @@ def _launches(options: _Options, q: Tensor, k_cache: Tensor, v_cache: Tensor, ou
     if out is None:
         out = torch.empty(q.shape[0], spec.heads_q, spec.head_dim_v, dtype=q.dtype, device="meta")
     prepare = choice.implementation(backend).prepare_plan
-    return prepare(spec, q, k_cache, v_cache, out)
+    return prepare(spec, q, k_cache, v_cache, out), layouts.allocator(out, device)
 
 
 @tracing.op(
@@ -139,5 +142,5 @@ def _attend(
     *rest: Any,
 ) -> None:
     options = spec_of(spec), q.device, backend
-    launch, scoring = _launches(options, q, k, v, out), check_scoring(q, *rest[:4])
+    launch, scoring = _launches(options, q, k, v, out)[0], check_scoring(q, *rest[:4])
     launch(q, k, v, out, lse, workspace, with_scales(scoring, k, *fp8.from_op_arguments(*rest[4:])))

@@ -12,8 +12,6 @@ from atomattn.backends import Gradients, choice
 from atomattn.masks import PackedMask
 from atomattn.training_checks import Extras, Options, check_inputs, check_options
 
-_NO_EXTRAS = Extras()
-
 
 class _Keywords(TypedDict, total=False):
     causal: bool
@@ -83,7 +81,7 @@ def attention(
     """
     options = check_options(causal, window, causal_offset, chunk, backend, deterministic, scale, softcap, dropout_p)
     if mask is None and sinks is None and alibi_slopes is None and dropout_seed is None:
-        return _attend(q, k, v, _NO_EXTRAS, options, return_lse)
+        return _attend(q, k, v, (), options, return_lse)
     mask, packed = mask if isinstance(mask, PackedMask) else (mask, None)
     return _attend(q, k, v, Extras(mask, sinks, packed, alibi_slopes, dropout_seed), options, return_lse)
 
@@ -200,30 +198,35 @@ def attention_backward(
 def _differentiate(tensors: Sequence[Any], extras: Extras, options: Options) -> list[Tensor]:
     if sharding.is_sharded(tensors[1]):
         return sharding.differentiate(_differentiate, tensors, extras, options)
-    return training_ops.differentiate(tuple(tensors), extras, options)
+    grad_out, *saved, grad_lse = tensors
+    wanted = True, True, True, False, False
+    return list(training_ops.differentiate((grad_out, grad_lse, *saved, *extras), options, wanted)[:3])
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, return_lse: bool
+    q: Tensor, k: Tensor, v: Tensor, extras: Extras | tuple[()], options: Options, return_lse: bool
 ) -> Tensor | tuple[Tensor, Tensor]:
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
-        check_inputs(options, q, k, v, extras)
-    if (
-        extras.alibi_slopes is not None
-        and getattr(extras.alibi_slopes, "requires_grad", False)
-        and torch.is_grad_enabled()
-    ):
-        raise ValueError("alibi_slopes get no gradient, so they must not require one: pass a float mask to learn them")
+        check_inputs(options, q, k, v, Extras(*extras))
     if sharding.is_sharded(q):
-        return sharding.attend(_attend, q, k, v, extras, options, return_lse)
-    if options.dropout_p and extras.dropout_seed is None:
-        extras = extras._replace(dropout_seed=dropout.draw_seed(q.device))
+        return sharding.attend(_attend, q, k, v, Extras(*extras), options, return_lse)
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(q.device.type):
         dtype = torch.get_autocast_dtype(q.device.type)
         q, k, v = (x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in (q, k, v))
-    if extras.mask is not None and extras.packed_mask is None and _has_backward(q, k, v) and choice.suits_cute(q, v):
-        extras = extras._replace(packed_mask=masks.pack(extras.mask, options.backend))  # Backward needs it too.
+    if extras or options.dropout_p:
+        extras = _completed(q, k, v, extras or Extras(), options)
     return training_ops.attend(q, k, v, extras, options, return_lse)
+
+
+def _completed(q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options) -> Extras:
+    """Adds what forward and backward have to share."""
+    if getattr(extras.alibi_slopes, "requires_grad", False) and torch.is_grad_enabled():
+        raise ValueError("alibi_slopes get no gradient, so they must not require one: pass a float mask to learn them")
+    if options.dropout_p and extras.dropout_seed is None:
+        extras = extras._replace(dropout_seed=dropout.draw_seed(q.device))
+    if extras.mask is not None and extras.packed_mask is None and _has_backward(q, k, v) and choice.suits_cute(q, v):
+        extras = extras._replace(packed_mask=masks.pack(extras.mask, options.backend))
+    return extras
 
 
 def _has_backward(q: Tensor, k: Tensor, v: Tensor) -> bool:

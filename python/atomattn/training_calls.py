@@ -12,24 +12,26 @@ from atomattn.params import Band
 from atomattn.scoring import check_scoring, sink_gradients
 from atomattn.training_checks import Extras, Options, check_inputs, check_results
 
-# q, k, v, the fields of Extras, and whether to return the LSE beside the output.
+# Either call may be given no tensors in place of the fields of Extras.
+# q, k, v, those fields, and whether to return the LSE beside the output.
 Forward = Callable[[Tensor, Tensor, Tensor, Sequence[Any], bool], tuple[Tensor, Any]]
-# (grad_out, q, k, v, out, the LSE, its gradient), and the fields of Extras.
-Backward = Callable[[tuple[Any, ...], Sequence[Any]], list[Tensor]]
+# grad_out, the LSE's gradient, q, k, v, out, the LSE and those fields. It returns the gradients of q, k and v, and of
+# the mask and the sinks or else None.
+Backward = Callable[..., tuple[Tensor, Tensor, Tensor, Any, Any]]
 
 
 @layouts.by_layout
 def prepare_forward(options: Options, q: Tensor, k: Tensor, v: Tensor, *optional: Tensor | None) -> Forward:
     extras = Extras(*optional)
     backend, sequences = check_inputs(options, q, k, v, extras)
-    read = _reader(options, q, extras)
+    plain = _plain_scoring(options, q, extras)
     out = layouts.following(q, last_size=v.shape[-1])
     new_out, new_lse = (layouts.allocator(x, q.device) for x in (out, layouts.empty_lse(out)))
     prepare = choice.implementation(backend).prepare_attention
     launch = prepare(_band(options, extras), q, k, v, out, sequences, *_variants(q, extras))
 
     def forward(q: Tensor, k: Tensor, v: Tensor, extras: Sequence[Any], with_lse: bool) -> tuple[Tensor, Any]:
-        offsets, scoring = read(q, extras)
+        offsets, scoring = _with_extras(plain, q, extras) if extras else (None, plain)
         out, lse = new_out(), new_lse() if with_lse else None
         launch(q, k, v, offsets, out, lse, scoring)
         return out, lse
@@ -38,29 +40,43 @@ def prepare_forward(options: Options, q: Tensor, k: Tensor, v: Tensor, *optional
 
 
 @layouts.by_layout
-def prepare_backward(settings: tuple[Options, bool, bool, bool], *tensors: Any) -> Backward:
-    """The call returns dq, dk and dv, and then the gradients of the mask and of the sinks if they are asked for."""
-    options, deterministic, for_mask, for_sinks = settings
-    (grad_out, q, k, v, out, lse, grad_lse), extras = tensors[:7], Extras(*tensors[7:])
+def prepare_backward(settings: tuple[Options, bool, Sequence[bool]], *tensors: Any) -> Backward:
+    """Beside the options come torch's switch for determinism, and which of the five gradients are asked for."""
+    options, is_forced, (_, _, _, for_mask, for_sinks, *_) = settings
+    (grad_out, grad_lse, q, k, v, out, lse), extras = tensors[:7], Extras(*tensors[7:])
     backend, sequences = check_inputs(options, q, k, v, extras)
     check_results(q, v, out, grad_out, lse, grad_lse)
-    read = _reader(options, q, extras)
+    plain, deterministic = _plain_scoring(options, q, extras), options.deterministic or is_forced
+    has_views = not all(x is None or x.is_contiguous() for x in (lse, grad_lse))
     launch: Callable[..., tuple[Any, ...]] = _zero_gradients
     if q.numel() and k.numel():
         prepare = choice.implementation(backend).prepare_backward
-        launch = prepare(_band(options, extras), deterministic, sequences, *_variants(q, extras), *tensors[:5])
+        launch = prepare(
+            _band(options, extras), deterministic, sequences, *_variants(q, extras), grad_out, q, k, v, out
+        )
 
-    def backward(tensors: tuple[Any, ...], extras: Sequence[Any]) -> list[Tensor]:
-        offsets, scoring = read(tensors[1], extras)
-        tensors, lse, grad_lse = tensors[:5], tensors[5], tensors[6]
-        *gradients, deltas = launch(tensors, lse, grad_lse, offsets, scoring)
+    def backward(
+        grad_out: Tensor,
+        grad_lse: Tensor | None,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        *extras: Any,
+    ) -> tuple[Tensor, Tensor, Tensor, Any, Any]:
+        offsets, scoring = _with_extras(plain, q, extras) if extras else (None, plain)
+        if has_views:
+            lse, grad_lse = lse.contiguous(), None if grad_lse is None else grad_lse.contiguous()
+        tensors, grad_mask, grad_sinks = (grad_out, q, k, v, out), None, None
+        dq, dk, dv, deltas = launch(tensors, lse, grad_lse, offsets, scoring)
         if for_mask:
-            mask, find = extras[0], choice.mask_gradient(tensors[1], options.backend)
-            gradients.append(find(options.band, tensors, lse, deltas, scoring, mask.shape).to(mask.dtype))
+            mask, find = extras[0], choice.mask_gradient(q, options.backend)
+            grad_mask = find(options.band, tensors, lse, deltas, scoring, mask.shape).to(mask.dtype)
         if for_sinks:
             assert scoring.sinks is not None
-            gradients.append(sink_gradients(scoring.sinks, lse, grad_lse, deltas).to(extras[1].dtype))
-        return gradients
+            grad_sinks = sink_gradients(scoring.sinks, lse, grad_lse, deltas).to(extras[1].dtype)
+        return dq, dk, dv, grad_mask, grad_sinks
 
     return backward
 
@@ -78,18 +94,16 @@ def _zero_gradients(tensors: tuple[Tensor, ...], lse: Tensor, *_: object) -> tup
     return *(layouts.empty_following(x).zero_() for x in tensors[1:4]), torch.zeros_like(lse)
 
 
-def _reader(options: Options, q: Tensor, extras: Extras) -> Callable[[Tensor, Sequence[Any]], tuple[Offsets, Scoring]]:
-    """What turns a call's optional tensors into the backends' arguments."""
+def _plain_scoring(options: Options, q: Tensor, extras: Extras) -> Scoring:
     if options.dropout_p and extras.dropout_seed is None:
         raise ValueError("dropout_seed must be given with dropout_p: pass the same one to forward and to backward")
-    plain = check_scoring(q, options.scale, options.softcap, None, None)
+    return check_scoring(q, options.scale, options.softcap, None, None)._replace(dropout_p=float(options.dropout_p))
 
-    def read(q: Tensor, extras: Sequence[Any]) -> tuple[Offsets, Scoring]:
-        mask, sinks, packed_mask, slopes, seed, cu_q, cu_k, spans = extras
-        scoring = plain if slopes is sinks is None else check_scoring(q, plain.scale, plain.softcap, slopes, sinks)
-        if mask is not None or seed is not None:
-            mask = None if mask is None else masks.compact(mask, q.dtype)
-            scoring = Scoring(*scoring[:4], float(options.dropout_p), seed, mask, packed_mask)
-        return None if cu_q is None else (cu_q, cu_k, spans), scoring
 
-    return read
+def _with_extras(plain: Scoring, q: Tensor, extras: Sequence[Any]) -> tuple[Offsets, Scoring]:
+    mask, sinks, packed_mask, slopes, seed, cu_q, cu_k, spans = extras
+    scoring = plain if slopes is sinks is None else check_scoring(q, plain.scale, plain.softcap, slopes, sinks)
+    if mask is not None or seed is not None:
+        mask = None if mask is None else masks.compact(mask, q.dtype)
+        scoring = Scoring(*scoring[:4], plain.dropout_p, seed, mask, packed_mask)
+    return None if cu_q is None else (cu_q, cu_k, spans), scoring

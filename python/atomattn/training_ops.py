@@ -20,32 +20,27 @@ _SHARED_SCHEMA = "".join(f"Tensor? {name}, " for name in Extras._fields) + (
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, with_lse: bool
+    q: Tensor, k: Tensor, v: Tensor, extras: Sequence[Any], options: Options, with_lse: bool
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Takes the cheapest route that torch allows."""
-    mask, sinks = extras.mask, extras.sinks
+    """Takes the cheapest route that torch allows. `extras` may be empty, which costs less than its fields."""
+    mask, sinks = extras[:2] if extras else (None, None)
     tracing.refuse_tangents(q, k, v, mask, sinks)
     if tracing.is_traced(q):
-        out, lse = torch.ops.atomattn.attention(q, k, v, *extras, *options)
-    elif torch.is_grad_enabled() and torch._C._any_requires_grad(q, k, v, mask, sinks):
+        out, lse = torch.ops.atomattn.attention(q, k, v, *Extras(*extras), *options)
+    elif torch.is_grad_enabled() and (q.requires_grad or torch._C._any_requires_grad(k, v, mask, sinks)):
         return _apply(q, k, v, mask, sinks, (extras, options, with_lse))  # type: ignore[no-any-return]
     else:
         out, lse = prepare_forward(options, q, k, v, *extras)(q, k, v, extras, with_lse)
     return (out, lse) if with_lse else out
 
 
-def differentiate(
-    tensors: tuple[Any, ...], extras: Sequence[Any], options: Options, for_mask: bool = False, for_sinks: bool = False
-) -> list[Tensor]:
-    """The tensors are grad_out, q, k, v, out, the LSE and its gradient."""
-    if tracing.is_traced(tensors[1]):
-        return torch.ops.atomattn.attention_backward(*tensors, for_mask, for_sinks, *extras, *options)  # type: ignore[no-any-return]
-    return _backward(tensors, extras, options, for_mask, for_sinks)
-
-
-def _backward(tensors: tuple[Any, ...], extras: Sequence[Any], options: Options, *wanted: bool) -> list[Tensor]:
-    deterministic = options.deterministic or torch.are_deterministic_algorithms_enabled()
-    return prepare_backward((options, deterministic, *wanted), *tensors, *extras)(tensors, extras)
+def differentiate(tensors: Sequence[Any], options: Options, wanted: tuple[bool, ...]) -> tuple[Any, ...]:
+    """Takes and returns what a prepared `Backward` does. `wanted` says which of its results are asked for."""
+    if not tracing.is_traced(tensors[2]):
+        return prepare_backward((options, torch._C._get_deterministic_algorithms(), wanted), *tensors)(*tensors)
+    for_mask, for_sinks = wanted[3:5]
+    found = torch.ops.atomattn.attention_backward(*tensors[:7], *Extras(*tensors[7:]), *options, for_mask, for_sinks)
+    return *found[:3], found[3] if for_mask else None, found[-1] if for_sinks else None
 
 
 @tracing.op(
@@ -59,41 +54,36 @@ def _forward_op(q: Tensor, k: Tensor, v: Tensor, *shared: Any) -> tuple[Tensor, 
 
 
 def _empty_gradients(*arguments: Any) -> list[Tensor]:
-    wanted = [x for x, is_wanted in zip(arguments[9:11], arguments[7:9], strict=True) if is_wanted]
-    return [*map(layouts.empty_following, arguments[1:4]), *(x.new_empty(x.shape) for x in wanted)]
+    wanted = [x for x, is_wanted in zip(arguments[7:9], arguments[-2:], strict=True) if is_wanted]
+    return [*map(layouts.empty_following, arguments[2:5]), *(x.new_empty(x.shape) for x in wanted)]
 
 
 @tracing.op(
-    "attention_backward(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor? grad_lse, "
-    f"bool for_mask, bool for_sinks, {_SHARED_SCHEMA}) -> Tensor[]",
+    "attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, "
+    f"{_SHARED_SCHEMA}, bool for_mask, bool for_sinks) -> Tensor[]",
     _empty_gradients,
 )
 def _backward_op(*arguments: Any) -> list[Tensor]:
-    shared = arguments[9:]
-    return _backward(arguments[:7], shared[:_EXTRAS], Options(*shared[_EXTRAS:]), *arguments[7:9])
+    tensors, options = arguments[: 7 + _EXTRAS], Options(*arguments[7 + _EXTRAS : -2])
+    settings = options, torch.are_deterministic_algorithms_enabled(), (True, True, True, *arguments[-2:])
+    return [x for x in prepare_backward(settings, *tensors)(*tensors) if x is not None]
 
 
-def _save(ctx: Any, tensors: Sequence[Tensor | None], options: Options) -> None:
-    """The tensors are q, k, v, out, the LSE and the fields of Extras."""
-    ctx.save_for_backward(*tensors)
-    ctx.options = options
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.save_for_backward(*inputs[:3], *output, *inputs[3 : 3 + _EXTRAS])
+    ctx.options = Options(*inputs[3 + _EXTRAS :])
     ctx.set_materialize_grads(False)
 
 
-def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    _save(ctx, (*inputs[:3], *output, *inputs[3 : 3 + _EXTRAS]), Options(*inputs[3 + _EXTRAS :]))
-
-
 def _gradients(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
-    q, k, v, out, lse, *extras = ctx.saved_tensors
-    for_mask, for_sinks, *constants = ctx.needs_input_grad[3:]
-    tensors = torch.zeros_like(out) if grad_out is None else grad_out, q, k, v, out, lse, grad_lse
-    found = differentiate(tensors, extras, ctx.options, for_mask, for_sinks)
-    return *found[:3], found[3] if for_mask else None, found[-1] if for_sinks else None, *[None] * len(constants)
+    if torch.is_grad_enabled():  # Only `create_graph` needs the guard, which calls back without gradients.
+        return once_differentiable(_gradients)(ctx, grad_out, grad_lse)
+    saved, wanted = ctx.saved_tensors, ctx.needs_input_grad
+    grad_out = torch.zeros_like(saved[3]) if grad_out is None else grad_out
+    return differentiate((grad_out, grad_lse, *saved), ctx.options, wanted) + (None,) * (len(wanted) - 5)
 
 
-_gradients_once = once_differentiable(_gradients)
-torch.library.register_autograd("atomattn::attention", _gradients_once, setup_context=_save_for_op, lib=tracing.library)
+torch.library.register_autograd("atomattn::attention", _gradients, setup_context=_save, lib=tracing.library)
 
 
 class _Attention(torch.autograd.Function):
@@ -103,15 +93,15 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, _mask: object, _sinks: object, call: Any) -> Any:
         extras, options, with_lse = call
         out, lse = prepare_forward(options, q, k, v, *extras)(q, k, v, extras, True)
-        _save(ctx, (q, k, v, out, lse, *extras), options)
+        ctx.save_for_backward(q, k, v, out, lse, *extras)
+        ctx.options = options
+        if with_lse:
+            ctx.set_materialize_grads(False)
         return (out, lse) if with_lse else out
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        # The guard takes time, and matters only under `create_graph`.
-        guarded: Any = _gradients_once if torch.is_grad_enabled() else _gradients
-        return guarded(ctx, *grads)  # type: ignore[no-any-return]
+    backward = staticmethod(_gradients)
 
 
-# What `_Attention.apply` calls after its slow preparations for `torch.func`, whose calls take the op.
+# torch's Python wrappers around both directions are slow, and serve `torch.func`, whose calls take the op.
 _apply: Any = super(torch.autograd.Function, _Attention).apply
+_Attention._backward_cls.apply = _gradients  # type: ignore[attr-defined]

@@ -44,8 +44,9 @@ Gradients = tuple[Tensor, Tensor, Tensor]
 RunPlan = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Scoring], None]
 # q, k, v, the offsets, out and the LSE.
 Attend = Callable[[Tensor, Tensor, Tensor, Offsets, Tensor, Tensor | None, Scoring], None]
-# (grad_out, q, k, v, out), the LSE, its gradient and the offsets. After dq, dk and dv come the deltas, if the scoring
-# needs them: rowsum(grad_out * out) - grad_lse, in the LSE's shape. Rows without keys may hold anything there.
+# (grad_out, q, k, v, out), the LSE and its gradient, both contiguous, and the offsets. After dq, dk and dv come the
+# deltas, if the scoring needs them: rowsum(grad_out * out) - grad_lse, in the LSE's shape. Rows without keys may hold
+# anything there.
 Differentiate = Callable[
     [tuple[Tensor, ...], Tensor, Tensor | None, Offsets, Scoring], tuple[Tensor, Tensor, Tensor, Tensor | None]
 ]

@@ -1,8 +1,8 @@
 """Launches the CuTe kernels. A `prepare` function returns the launch for any tensors laid out like its own."""
 
 import functools
-import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,7 +65,7 @@ def _prepare_forward(
     built: _C.ForwardParams | None = None,
 ) -> RunPlan:
     params, device = built or build(q, k, v, out), q.get_device()
-    arch = hardware(q.device).arch
+    run = _C.launcher(params, hardware(q.device).arch, device)
     widens = any(x.shape[-1] * x.itemsize % 16 for x in (k, v))  # FP8 rows that end inside 16 bytes
     in_place, is_empty = not widens and all(map(layouts.has_aligned_rows, (q, k, v, out))), not out.numel()
     q_shape, out_shape = q.shape, out.shape
@@ -75,12 +75,9 @@ def _prepare_forward(
     ) -> None:
         if is_empty:
             return
-        addresses = q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), 0 if lse is None else lse.data_ptr()
-        if in_place and not (addresses[0] | addresses[1] | addresses[2] | addresses[3]) % 16:
-            stream = torch._C._cuda_getCurrentRawStream(device)
-            variants, mask, _packed = _unpack(scoring)
-            scratch = 0 if workspace is None else workspace.data_ptr()
-            _C.forward(params, addresses + mask, scratch, scoring.scale, variants, arch, device, stream)
+        variants, mask, packed = _unpack(scoring)
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        if in_place and run((q, k, v, out, lse, workspace, mask, packed), scoring.scale, variants, stream):
             return
         with torch.no_grad():
             q, out = q.view(q_shape), out.view(out_shape)
@@ -108,40 +105,30 @@ def prepare_backward(
         sequences=sequences,
         deterministic=deterministic,
     )
-    mask = _without_data(mask)
+    prepare = functools.partial(prepare_backward, band, deterministic, sequences, _without_data(mask), has_dropout)
     in_place, device = all(map(layouts.has_aligned_rows, tensors)), q.get_device()
-    arch = hardware(q.device).arch
     splits = max(1, params.over_queries.num_splits), params.over_keys.num_splits, params.over_keys.num_splits
     parts = [layouts.following(x, heads_times=count) for x, count in zip((q, k, v), splits, strict=True)]
     params.grad_q, params.grad_k, params.grad_v = map(head_tensor, parts)
     new_dq, new_dk, new_dv = (layouts.allocator(x, q.device) for x in parts)
     sums = list(map(_summer, (q, k, v), splits)) if max(splits) > 1 else None
-    new_workspace = _workspace_allocator(size, q.device)
+    new_workspace, run = _workspace_allocator(size, q.device), _C.launcher(params, hardware(q.device).arch, device)
     plans = [(plan, plan.workspace - STAND_IN_ADDRESS) for plan in (key_plan, query_plan) if plan is not None]
 
     def differentiate(
         tensors: tuple[Tensor, ...], lse: Tensor, grad_lse: Tensor | None, offsets: Offsets, scoring: Scoring
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        inputs = tuple(map(Tensor.data_ptr, tensors))
-        if not in_place or math.gcd(*inputs) % 16:
-            aligned = tuple(map(layouts.aligned, tensors))
-            launch = prepare_backward(band, deterministic, sequences, mask, has_dropout, *aligned)
-            *gradients, deltas = launch(aligned, lse, grad_lse, offsets, scoring)
-            dq, dk, dv = map(_laid_out_like, tensors[1:4], gradients)
-            return dq, dk, dv, deltas
-
         dq, dk, dv, workspace = new_dq(), new_dk(), new_dv(), new_workspace()
-        scratch = workspace.data_ptr()
         if offsets is not None:
             cu_q, cu_k, spans = offsets
             for (plan, place), sides in zip(plans, ((cu_k, cu_q), (cu_q, cu_k)), strict=False):
-                planning.run(planning.placed(plan, scratch + place), _packed_batch(*sides, spans), device)
-        lse, grad_lse = lse.contiguous(), None if grad_lse is None else grad_lse.contiguous()
-        results = dq.data_ptr(), dk.data_ptr(), dv.data_ptr()
-        lses = lse.data_ptr(), 0 if grad_lse is None else grad_lse.data_ptr()
-        variants, masks, _packed = _unpack(scoring)
+                planning.run(planning.placed(plan, workspace.data_ptr() + place), _packed_batch(*sides, spans), device)
+        variants, raw, packed = _unpack(scoring)
         stream = torch._C._cuda_getCurrentRawStream(device)
-        _C.backward(params, inputs + results + lses + masks, scratch, scoring.scale, variants, arch, device, stream)
+        arguments = *tensors, dq, dk, dv, lse, grad_lse, workspace, raw, packed
+        if not (in_place and run(arguments, scoring.scale, variants, stream)):
+            del arguments, dq, dk, dv, workspace
+            return _on_copies(prepare, tensors, lse, grad_lse, offsets, scoring)
         if sums is not None:
             dq, dk, dv = sums[0](dq), sums[1](dk), sums[2](dv)
         if not scoring.needs_deltas:
@@ -152,6 +139,14 @@ def prepare_backward(
     return differentiate
 
 
+def _on_copies(
+    prepare: Callable[..., Differentiate], tensors: tuple[Tensor, ...], *rest: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    copies = tuple(map(layouts.aligned, tensors))
+    dq, dk, dv, deltas = prepare(*copies)(copies, *rest)
+    return _laid_out_like(tensors[1], dq), _laid_out_like(tensors[2], dk), _laid_out_like(tensors[3], dv), deltas
+
+
 def empty_packed_mask(mask: Tensor) -> Tensor:
     """Room for `pack_mask`'s result. The mask's sizes may be symbolic."""
     return mask.new_empty(packed_mask_bytes(mask), dtype=torch.uint8)
@@ -159,17 +154,17 @@ def empty_packed_mask(mask: Tensor) -> Tensor:
 
 def pack_mask(mask: Tensor) -> Tensor:
     """For a mask as `Scoring` holds it, which is not empty."""
-    params, size = _packing(None, mask)
-    packed, device = mask.new_empty(size, dtype=torch.uint8), mask.get_device()
+    params, new_packed = _packing(None, mask)
+    packed, device = new_packed(), mask.get_device()
     addresses = mask.data_ptr(), packed.data_ptr()
     _C.pack_mask(params, addresses, device, torch._C._cuda_getCurrentRawStream(device))
     return packed
 
 
 @layouts.by_layout
-def _packing(_: None, mask: Tensor) -> tuple[_C.Mask, int]:
+def _packing(_: None, mask: Tensor) -> tuple[_C.Mask, Callable[[], Tensor]]:
     choose(mask.device)  # It raises if this build has no kernels for the GPU.
-    return mask_params(mask), packed_mask_bytes(mask)
+    return mask_params(mask), _workspace_allocator(packed_mask_bytes(mask), mask.device)
 
 
 def _packed_batch(cu_q: Tensor, cu_k: Tensor, spans: Tensor | None) -> _C.Batch:
@@ -180,15 +175,14 @@ def _packed_batch(cu_q: Tensor, cu_k: Tensor, spans: Tensor | None) -> _C.Batch:
 _batch_at = layouts.by_layout(lambda _, *offsets: packed_batch(*offsets))
 
 
-def _unpack(scoring: Scoring) -> tuple[_C.Variants | None, tuple[int, int], Tensor | None]:
-    """The variants, the addresses of the mask and of its packing, and what must live until the launch."""
+def _unpack(scoring: Scoring) -> tuple[_C.Variants | None, Tensor | None, Tensor | None]:
+    """The variants, the mask and its packing."""
     _, softcap, slopes, sinks, dropout_p, seed, mask, packed, k_scale, v_scale = scoring
     is_plain = slopes is sinks is seed is None and not softcap and k_scale is v_scale is _NO_SCALE
     variants = None if is_plain else variant_params(softcap, slopes, sinks, dropout_p, seed, k_scale, v_scale)
     if mask is None or not mask.numel():
-        return variants, (0, 0), None
-    packed = pack_mask(mask) if packed is None else packed
-    return variants, (mask.data_ptr(), packed.data_ptr()), packed
+        return variants, None, None
+    return variants, mask, pack_mask(mask) if packed is None else packed
 
 
 def _aligned_for(band: Band, has_dropout: bool) -> Band:

@@ -81,7 +81,7 @@ class Attender:
         if out is None:
             out = self._new_out()
         else:
-            torch.autograd.graph.increment_version(out)
+            torch._C._increment_version((out,))
         if self._plan is None:
             self._plan = self._prepare(q, k_cache, v_cache, batch, out)
         else:
