@@ -13,7 +13,9 @@ from command import Contender
 from torch import Tensor
 from torch.nn import functional
 
-from atomattn.compat import flash_attn_3
+from atomattn import build_atoms
+from atomattn.compat import flash_attn, flash_attn_3
+from atomattn.compat.deepspeed import BlockedFlashAttn
 from atomattn.compat.sdpa import scaled_dot_product_attention
 from atomattn.integrations.torch import register
 
@@ -47,10 +49,10 @@ def integers(values: Any) -> Tensor:
     return torch.tensor(list(values), dtype=torch.int32, device=DEVICE)
 
 
-def flash_sides(name: str, use: Callable[[Callable[..., Tensor]], object]) -> list[Side]:
+def flash_sides(name: str, use: Callable[[Callable[..., Tensor]], object], ours: Any = flash_attn_3) -> list[Side]:
     import flash_attn_interface
 
-    return [Side(partial(use, getattr(module, name))) for module in (flash_attn_3, flash_attn_interface)]
+    return [Side(partial(use, getattr(module, name))) for module in (ours, flash_attn_interface)]
 
 
 def cache_step(batch: int, queries: int, keys: int, *, appends: bool = False) -> list[Side]:
@@ -69,9 +71,20 @@ def cache_step(batch: int, queries: int, keys: int, *, appends: bool = False) ->
     return flash_sides("flash_attn_with_kvcache", step)
 
 
-def flash_dense(batch: int, length: int) -> list[Side]:
+def by_atoms(batch: int, queries: int, keys: int) -> list[Side]:
+    """DeepSpeed's kernel comes only with its engine, so FlashAttention 3's cache call stands in for it."""
+    page, q = 64, random(batch, queries, HEADS, SIZE)
+    k, v = random(2, batch * keys // page, page, HEADS_KV, SIZE)
+    table, lengths = integers(range(len(k))).view(batch, -1), integers([keys] * batch)
+    atoms, rows = build_atoms([queries] * batch, [keys] * batch, table, page_size=page), q.view(batch * queries, -1)
+    ours = partial(BlockedFlashAttn(SIZE, q.dtype), torch.empty_like(rows), rows, k, v, atoms, SIZE**-0.5)
+    options = {"cache_seqlens": lengths, "page_table": table, "causal": True}
+    return [Side(ours), flash_sides("flash_attn_with_kvcache", lambda attend: attend(q, k, v, **options))[1]]
+
+
+def flash_dense(batch: int, length: int, ours: Any = flash_attn_3) -> list[Side]:
     inputs = [random(batch, length, heads, SIZE) for heads in (HEADS, HEADS_KV, HEADS_KV)]
-    return flash_sides("flash_attn_func", lambda attend: attend(*inputs, causal=True))
+    return flash_sides("flash_attn_func", lambda attend: attend(*inputs, causal=True), ours)
 
 
 def packed_arguments(lengths: list[int], heads_kv: int, grad: bool) -> tuple[Any, ...]:
@@ -152,8 +165,12 @@ WORKLOADS = [
     _cache("kvcache/append-64", make=partial(cache_step, 64, 1, 4096, appends=True)),
     Workload("flash/small", FA3, partial(flash_dense, 1, 128)),
     Workload("flash/large", FA3, partial(flash_dense, 2, 4096)),
+    Workload("flash/2-small", FA3, partial(flash_dense, 1, 128, flash_attn)),
+    Workload("flash/2-large", FA3, partial(flash_dense, 2, 4096, flash_attn)),
     Workload("flash/packed-small", FA3, partial(flash_packed, SHORT)),
     Workload("flash/packed-large", FA3, partial(flash_packed, LONG)),
+    Workload("deepspeed/small", FA3, partial(by_atoms, 1, 1, 1024)),
+    Workload("deepspeed/large", FA3, partial(by_atoms, 2, 1024, 4096)),
     Workload("sdpa/small", TORCH, partial(sdpa, 1, 128, 128)),
     Workload("sdpa/decode", TORCH, partial(sdpa, 4, 1, 2048)),
     Workload("sdpa/large", TORCH, partial(sdpa, 4, 4096, 4096)),
