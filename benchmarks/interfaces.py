@@ -32,8 +32,8 @@ def race(sides: list[Side]) -> list[float]:
     for _ in range(ROUNDS):
         for side, samples in zip(sides, times, strict=True):
             with side.context():
+                side.call()  # The first call after the other side's, or in a new context, is slow.
                 if not samples:
-                    side.call()
                     samples.append(seconds_of(side.call, 1))  # Only to choose the repeats.
                 samples.append(seconds_of(side.call, max(1, int(ROUND_SECONDS / samples[0]))))
     return [statistics.median(samples[1:]) for samples in times]
