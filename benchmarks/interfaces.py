@@ -13,7 +13,7 @@ import command
 import torch
 from interface_workloads import WORKLOADS, Side
 
-ROUNDS = 15
+ROUNDS = 21
 ROUND_SECONDS = 0.01
 
 
@@ -32,7 +32,8 @@ def race(sides: list[Side]) -> list[float]:
     for _ in range(ROUNDS):
         for side, samples in zip(sides, times, strict=True):
             with side.context():
-                side.call()  # The first call after the other side's, or in a new context, is slow.
+                if not samples or samples[0] < ROUND_SECONDS:
+                    side.call()  # The first call after the other side's is slow, which shows in short ones.
                 if not samples:
                     samples.append(seconds_of(side.call, 1))  # Only to choose the repeats.
                 samples.append(seconds_of(side.call, max(1, int(ROUND_SECONDS / samples[0]))))

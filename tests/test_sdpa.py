@@ -114,6 +114,14 @@ def test_what_has_no_kernel_works_as_in_torch(device, sdpa, dtype, size, dropout
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.parametrize("batch", [0, 5])
+def test_three_dimensions_take_any_batch(device, sdpa, monkeypatch, batch):
+    monkeypatch.setattr("atomattn.compat.sdpa.MAX_HEADS", 4)
+    q, mask = torch.randn(batch, 9, 32, device=device).bfloat16(), torch.randn(batch, 1, 9, device=device).bfloat16()
+    expected = scaled_dot_product_attention(q[:, None], q[:, None], q[:, None], mask[:, None])[:, 0]
+    assert torch.equal(sdpa(q, q, q, mask), expected)
+
+
 def test_heads_that_do_not_fit_are_refused(device, sdpa):
     q, k = (torch.randn(1, heads, 8, 32, device=device).bfloat16() for heads in (4, 2))
     with pytest.raises(ValueError, match="without enable_gqa"):

@@ -106,6 +106,7 @@ def _call_maker(
     new: NewTokens | None,
     planning: Planning,
 ) -> Callable[[], _Call]:
+    """Checks the tensors. Calls with the same layouts and options get the same result, which makes their `_Call`."""
     if new is None:
         return _maker_for((planning, False), q, k_cache, v_cache, out, *requests)
     return _maker_for((planning, new.interleaved), q, k_cache, v_cache, out, *requests, *new[:-1])

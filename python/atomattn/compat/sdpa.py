@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from atomattn import attention
-from atomattn.checks import MAX_HEAD_DIM
+from atomattn.checks import MAX_HEAD_DIM, MAX_HEADS
 
 __all__ = ["scaled_dot_product_attention"]
 
@@ -71,6 +71,11 @@ def _with_four_dimensions(
     ranks = [x.dim() for x in (query, key, value)]
     if min(ranks) < 2:
         raise ValueError(f"query, key and value must have at least 2 dimensions, not {ranks}")
+    if ranks[0] > 2 and not 0 < query.shape[-3] <= MAX_HEADS:  # A batch is less limited than heads are.
+        mask = mask if mask is None or mask.dim() < 3 else mask.unsqueeze(-3)
+        query, key, value = (x.unsqueeze(-3) for x in (query, key, value))
+        query, key, value, mask, leading = _with_four_dimensions(query, key, value, mask, False)
+        return query, key, value, mask, leading[:-1]
     query, key, value = (x[(None,) * (max(*ranks, 4) - x.dim())] for x in (query, key, value))
     counts = [x.shape[-3] for x in (query, key, value)]
     heads = counts[0] if enable_gqa else max(counts)
