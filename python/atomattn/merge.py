@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from atomattn import _C, backends, checks, layouts, sharding, tracing
+from atomattn.backends import torch_merge
 from atomattn.params.ops import merge_params, moved_merge_params
 
 
@@ -67,9 +68,8 @@ def _check(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | None) -
 
 
 def _allocate(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    return torch.empty_like(outs[0]) if out is None else out, torch.empty_like(
-        lses[0], memory_format=torch.contiguous_format
-    )
+    lse = torch.empty_like(lses[0], memory_format=torch.contiguous_format)
+    return torch.empty_like(outs[0]) if out is None else out, lse
 
 
 @layouts.by_layout
@@ -91,7 +91,8 @@ def _merge(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | None = 
     elif merged.is_cuda:
         _merge_in_rounds(outs, lses, merged, lse)
     else:
-        _merge_with_torch(outs, lses, merged, lse)
+        for result, wide in zip((merged, lse), torch_merge.merge(outs, lses), strict=True):
+            result.copy_(wide)
     return merged, lse
 
 
@@ -111,40 +112,12 @@ def _merge_in_rounds(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor
     _launch(merge_params(outs, lses, out, lse), out)
 
 
-def _merge_with_torch(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor, lse: Tensor) -> None:
-    weights, total = _weigh(lses)
-    terms = (
-        layouts.lse_as_column(weight) * _live_rows(*part) for weight, *part in zip(weights, outs, lses, strict=True)
-    )
-    out.copy_(sum(terms, start=total.new_zeros(())))
-    lse.copy_(total)
-
-
-def _weigh(lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """Each part's share of each row, stacked, and the merged LSE."""
-    logits = torch.stack(list(lses))
-    empty = logits.isinf()
-    no_keys = empty.all(0)
-    # Rows without keys are computed on zeros and replaced afterwards, which keeps NaN out of every derivative.
-    logits = logits.masked_fill(empty, -torch.inf).masked_fill(no_keys, 0)
-    return logits.softmax(0).masked_fill(empty, 0), logits.logsumexp(0).masked_fill(no_keys, -torch.inf)
-
-
-def _live_rows(out: Tensor, lse: Tensor) -> Tensor:
-    return out.masked_fill(layouts.lse_as_column(lse).isinf(), 0)
-
-
 def _gradients(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-    states = ctx.saved_tensors
-    outs, lses = states[: len(states) // 2], states[len(states) // 2 :]
-    weights, _ = _weigh(lses)
-    grad_out = grad_out.to(torch.promote_types(grad_out.dtype, weights.dtype))
-    grad_outs = [layouts.lse_as_column(weight) * grad_out for weight in weights]
+    return torch_merge.gradients(*_halves(ctx.saved_tensors), grad_out, grad_lse)
 
-    grad_weights = torch.stack([(grad_out * _live_rows(*part)).sum(-1) for part in zip(outs, lses, strict=True)])
-    grad_weights = grad_weights.mT if grad_out.dim() == 3 else grad_weights
-    grad_lses = weights * (grad_weights - (weights * grad_weights).sum(0) + grad_lse)
-    return grad_outs, list(grad_lses.unbind())
+
+def _halves(states: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    return states[: len(states) // 2], states[len(states) // 2 :]
 
 
 def _save(ctx: Any, inputs: tuple[Sequence[Tensor], Sequence[Tensor]], output: object) -> None:
@@ -160,7 +133,7 @@ class _Merge(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *states: Tensor) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(*states)
-        return _merge(states[: len(states) // 2], states[len(states) // 2 :])
+        return _merge(*_halves(states))
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor, ...]:

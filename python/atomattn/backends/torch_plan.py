@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from atomattn import _C, fp8, planning
-from atomattn.backends import RunPlan, Scoring
+from atomattn.backends import RunPlan, Scoring, torch_merge
 from atomattn.backends.torch_tiles import RowBand, Rows, Softmax, State, in_whole_tiles, keyless_lse, widen
 from atomattn.params import PlanSpec, forward_params
 
@@ -45,8 +45,9 @@ def _run_plan(
             tokens, heads, state = _attend(spec, params, parts, q, k, v, scoring)
             result[tokens, heads], lses[heads, tokens] = state
         for atom in shared:
-            tokens, heads, state = _attend(spec, params, [atom], q, k, v, scoring._replace(sinks=None))
-            result[tokens, heads], lses[heads, tokens] = _merge(state, (result[tokens, heads], lses[heads, tokens]))
+            tokens, heads, (part, part_lse) = _attend(spec, params, [atom], q, k, v, scoring._replace(sinks=None))
+            merged = torch_merge.merge((part, result[tokens, heads]), (part_lse, lses[heads, tokens]))
+            result[tokens, heads], lses[heads, tokens] = merged
     out.copy_(result)
     if lse is not None:
         lse.copy_(lses)
@@ -79,18 +80,12 @@ def _attend(
     return tokens[exists], heads[exists], (rows_out[exists], rows_lse[exists])
 
 
-def _merge(*states: State) -> State:
-    outs, lses = (torch.stack(x) for x in zip(*states, strict=True))
-    return (lses.softmax(0)[..., None] * outs).sum(0), lses.logsumexp(0)
-
-
 def _with_tree(params: _C.ForwardParams, atom: _C.Atom, band: RowBand) -> tuple[RowBand, Tensor]:
     """A band that hides nothing, and the mask that takes its place."""
     keys, first_new = torch.arange(atom.request.num_keys, device=band.begin.device), atom.request.first_position
     mask = (band.begin <= keys) & (keys < band.end)
-    mask[:, max(first_new, 0) :] |= torch.tensor(_C.read_tree(params, atom), device=keys.device)[
-        :, max(-first_new, 0) :
-    ]
+    tree = torch.tensor(_C.read_tree(params, atom), device=keys.device)
+    mask[:, max(first_new, 0) :] |= tree[:, max(-first_new, 0) :]
     return RowBand(band.keys, keys.new_tensor(0), keys.new_tensor(len(keys))), mask
 
 
