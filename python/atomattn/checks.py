@@ -65,11 +65,7 @@ def like(name: str, value: object, model: Tensor, **sizes: int | None) -> Tensor
     """Checks for the dtype and device of `model`, and for each named size that is not None."""
     checked = tensor(name, value, *sizes, device=model.device)
     if checked.dtype != model.dtype:
-        remark = (
-            " (FP8 is only for the caches of paged_attention)"
-            if checked.itemsize == 1 and checked.is_floating_point()
-            else ""
-        )
+        remark = " (FP8 is only for the caches of paged_attention)" if is_fp8(checked.dtype) else ""
         raise TypeError(f"{name} must have the dtype {model.dtype}, not {checked.dtype}{remark}")
     for (dim, expected), actual in zip(sizes.items(), checked.shape, strict=True):
         if expected is not None and actual != expected:
@@ -82,14 +78,12 @@ def caches(
 ) -> None:
     """Checks a named pair of paged caches against q."""
     pages = like(*k, q, pages=None, page_size=page_size, heads=heads, head_size=q.shape[-1]).shape[0]
-    like(
-        *v,
-        q,
-        pages=whole(f"{k[0]}'s pages", pages, 0, 2**31 - 1),
-        page_size=page_size,
-        heads=heads,
-        head_size=head_dim_v,
-    )
+    whole(f"{k[0]}'s pages", pages, 0, 2**31 - 1)
+    like(*v, q, pages=pages, page_size=page_size, heads=heads, head_size=head_dim_v)
+
+
+def is_fp8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
 
 
 def is_expanded(value: Tensor) -> bool:

@@ -138,9 +138,8 @@ class _PackedResults:
         self.out = q.new_zeros(tokens, heads, v.shape[-1])
         self.lse = q.new_full((heads, tokens), -math.inf, dtype=_wide(q.dtype))
         if options.sinks is not None:
-            self.lse[:] = options.sinks.masked_fill(options.sinks.isneginf(), -math.inf)[
-                :, None
-            ]  # No gradient at -inf.
+            sinks = options.sinks[:, None]
+            self.lse[:] = sinks.masked_fill(sinks.isneginf(), -math.inf)  # No gradient at -inf.
 
     def attend(
         self, rows: slice, k: Tensor, v: Tensor, positions: Tensor, keys: Tensor, mask: Tensor | None = None

@@ -11,7 +11,7 @@ from atomattn import _C
 from atomattn.params.hardware import kernel_arch
 
 # Biases such as finfo.min swamp their scores, and all give this one. It is small enough for a float32 LSE to
-# count them, which backward needs in a row that has no other. core/variants.cuh has the same.
+# count them, which backward needs in a row that has no other. mask/biases.cuh has the same.
 LOWEST_SCORE = -69632.0
 
 
