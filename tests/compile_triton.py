@@ -34,7 +34,7 @@ variants = {"softcap": 9, "alibi_slopes": torch.ones(4), "sinks": torch.ones(4),
 variants["mask"] = torch.ones(1024, requires_grad=True)
 dense = make_problem((1, 1024), "cpu", batch=1, sizes=(256, 256), with_grad_lse=True, **variants)
 dense.differentiate(backend="triton")
-make_problem([(40, 40)], "cpu", dtype=torch.float32).differentiate(backend="triton")
+make_problem([(40, 40)], "cpu", dtype=torch.float32, sizes=(512, 128)).differentiate(backend="triton")
 
 paged = make_batch([(1, 90)], "cpu", head_dim=512, tree_mask=torch.ones(1, 1, dtype=torch.bool))
 paged.k_cache = paged.v_cache = paged.k_cache.to(torch.float8_e4m3fn)

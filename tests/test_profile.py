@@ -8,14 +8,19 @@ from problems import make_problem
 import atomattn
 from atomattn import Config
 
+# On a GPU, the dtype chooses the backend.
+BACKENDS = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
+
 
 def flops(call):
     return call.tflops * call.milliseconds * 1e9
 
 
-def test_profile_reports_each_call_inside_it(device):
-    dense = make_problem((300, 300), device, sizes=(128, 128), causal=True)
-    packed, paged = make_problem([(3, 10), (5, 7)], device, sizes=(128, 128)), make_batch([(1, 90), (1, 30)], device)
+@BACKENDS
+def test_profile_reports_each_call_inside_it(device, dtype):
+    dense = make_problem((300, 300), device, dtype=dtype, sizes=(128, 128), causal=True)
+    packed = make_problem([(3, 10), (5, 7)], device, dtype=dtype, sizes=(128, 128))
+    paged = make_batch([(1, 90), (1, 30)], device, dtype=dtype)
     dense.differentiate()
     with atomattn.profile() as stats:
         results = dense.differentiate()
@@ -29,9 +34,8 @@ def test_profile_reports_each_call_inside_it(device):
     causal_pairs = 2 * 4 * 300 * 301 // 2
     expected = [512 * causal_pairs, 1280 * causal_pairs, 512 * 4 * 65, 512 * 8 * 120]
     assert list(map(flops, calls)) == pytest.approx(expected)
-    assert decode.gigabytes_per_second * decode.milliseconds * 1e6 == pytest.approx(
-        1024 * 120 + 2 * paged.q.nbytes + 64
-    )
+    traffic = 512 * dtype.itemsize * 120 + 2 * paged.q.nbytes + 64
+    assert decode.gigabytes_per_second * decode.milliseconds * 1e6 == pytest.approx(traffic)
     assert forward.memory >= results.out.nbytes and backward.memory >= sum(x.nbytes for x in results[2:])
     assert stats.backward_milliseconds == backward.milliseconds and len(str(stats).splitlines()) == 5
     if device.type == "cuda":
@@ -63,7 +67,7 @@ def peak_memory(attend, problem, config):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("lengths", [(4096, 4096), (16, 8192)], ids=["square", "split"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["cute", "triton"])
+@BACKENDS
 @pytest.mark.parametrize("config", [Config(), Config(differentiable=False)], ids=["training", "inference"])
 def test_estimates_agree_with_measurements(config, dtype, lengths):
     problem = make_problem(lengths, "cuda", dtype=dtype, heads=(4, 4), sizes=(128, 128))

@@ -1,7 +1,9 @@
 """The Triton backend. Without a GPU, the small cases run in Triton's interpreter."""
 
+import importlib
 import math
 import os
+import pkgutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -19,12 +21,21 @@ from views import VIEWS
 
 import atomattn
 from atomattn import planning
+from atomattn.backends.triton import kernels
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.filterwarnings("ignore:All-NaN slice")  # from the interpreter, on padding
 
 # Small blocks give small problems several tiles.
 SMALL = "triton:rows=16,keys=16"
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=["fp32", "bf16", "fp16"])
+
+
+@pytest.fixture(autouse=True)
+def split_early(monkeypatch):
+    """Lets float32 forward split small problems into pieces too, unless they have very few rows or keys."""
+    monkeypatch.setattr("atomattn.backends.triton.forward._LEAST_SPLIT_LINES", 32)
+    monkeypatch.setattr("atomattn.backends.triton.forward._LEAST_SPLIT_PRODUCTS", 0)
 
 
 @pytest.fixture(params=DEVICES[-1:])
@@ -79,6 +90,10 @@ class TestSmall:
         problem = small_problem((5, 9), device, dtype=torch.float16, batch=2, heads=(4, 2), sizes=(21, 17))
         check(problem, f"{SMALL},depth=16,columns=16")
 
+    def test_wide_float32_gradients_are_summed_in_place(self, device):
+        problem = small_problem((9, 35), device, sizes=(264, 20), window=(9, 0), **all_variants(device, 2))
+        check(problem, SMALL)
+
     @pytest.mark.parametrize("kind", ["bool", "float"])
     def test_masks_with_every_variant(self, device, kind):
         hidden = torch.rand(2, 9, 20, device=device) < 0.3
@@ -101,6 +116,20 @@ class TestSmall:
     def test_long_keys_are_split(self, device, lengths):
         problem = small_problem(lengths, device, padding=(1, 0), sinks=torch.randn(2, device=device))
         check(problem, "triton:keys=128,rows=16")
+
+    @pytest.mark.parametrize("lengths", [(260, 9), [(260, 9)]], ids=["dense", "packed"])
+    def test_long_queries_are_split_in_backward(self, device, lengths):
+        check(small_problem(lengths, device, padding=(1, 1)), "triton:rows=128,keys=16")
+
+    def test_float32_keeps_its_range(self, device):
+        problem = small_problem((19, 35), device, causal=True)
+        problem.q *= 2.0**70
+        problem.k /= 2.0**70
+        for x in (problem.v, problem.grad_out):
+            x *= 10 ** torch.empty_like(x[..., :1]).uniform_(-7, 7)
+        results = problem.run(backend=SMALL)
+        for result, plain, exact in zip(results, problem.expected(), problem.to(torch.float64).expected(), strict=True):
+            assert_accurate(result, plain, exact)
 
     def test_any_strides(self, device):
         problem = small_problem((5, 9), device)
@@ -164,6 +193,11 @@ class TestOnCuda:
     def test_head_sizes(self, dtype, sizes):
         check(make_problem((150, 203), "cuda", dtype=dtype, sizes=sizes, causal=True))
 
+    @pytest.mark.parametrize("size", [64, 128, 512])
+    def test_float32_over_few_keys(self, size):
+        mask = torch.randn(2, 1, 160, 16, device="cuda")
+        check(make_problem((160, 16), "cuda", dtype=torch.float32, sizes=(size, size), mask=mask))
+
     @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
     @pytest.mark.parametrize("lengths", KINDS.values(), ids=KINDS)
     def test_variants(self, dtype, lengths):
@@ -201,6 +235,14 @@ def test_the_kernels_compile_and_fit_the_smallest_gpu():
     script = Path(__file__).with_name("compile_triton.py")
     output = subprocess.run([sys.executable, script], stdout=subprocess.PIPE, env=environment, check=True).stdout
     assert 0 < max(map(int, output.split())) <= 99 * 1024
+
+
+def test_no_kernel_reads_a_global_constant():
+    """With one, Triton's cache key would depend on the order of a process's calls."""
+    from triton.language import constexpr
+
+    for found in pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}."):
+        assert constexpr not in map(type, vars(importlib.import_module(found.name)).values()), found.name
 
 
 def test_the_package_works_without_triton():

@@ -8,7 +8,7 @@ from torch import Tensor
 from atomattn import checks, layouts
 from atomattn.backends.torch_dense import TILE_ROWS
 from atomattn.backends.torch_tiles import TILE_KEYS
-from atomattn.backends.triton.blocks import parse_overrides
+from atomattn.backends.triton.blocks import Overrides, parse_overrides
 from atomattn.config import Config
 from atomattn.params import Band, backward_params, dense_params
 from atomattn.training_checks import Extras, check_inputs
@@ -54,10 +54,7 @@ def estimate_memory(
     elif backend == "torch":
         forward, backward = _torch_scratch(q, k, gradients)
     else:
-        from atomattn.backends.triton.dense import cut_forward
-
-        _, parts = cut_forward(parse_overrides(backend), q, k, v, None)
-        forward, backward = (parts > 1) * parts * lse * (v.shape[-1] + 1), lse
+        forward, backward = _triton_scratch(parse_overrides(backend), q, k, v, out)
 
     scores = batch * heads * length * k.shape[2] * dtype.itemsize
     if not config.differentiable:
@@ -72,6 +69,12 @@ def _cute_scratch(band: Band, deterministic: bool, q: Tensor, k: Tensor, v: Tens
     splits = params.over_queries.num_splits, params.over_keys.num_splits, params.over_keys.num_splits
     parts = sum(x.nbytes * count for x, count in zip((q, k, v), splits, strict=True) if count > 1)
     return dense_params(q, k, v, out, band)[1], size + parts
+
+
+def _triton_scratch(overrides: Overrides, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> tuple[int, int]:
+    from atomattn.backends.triton import backward, forward
+
+    return forward.scratch_bytes(overrides, q, k, v), backward.scratch_bytes(overrides, q, k, v, out)
 
 
 def _torch_scratch(q: Tensor, k: Tensor, gradients: int) -> tuple[int, int]:

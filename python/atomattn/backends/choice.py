@@ -31,7 +31,7 @@ _RANKINGS = {
         "torch": "it is the only one for these inputs",
     },
     "memory": {
-        "triton": "it copies no view and keeps no float32 sum of dq",
+        "triton": "it copies no 16-bit view and keeps no float32 sum of dq",
         "cute": "it takes the least memory for these inputs",
         "torch": "it is the only one for these inputs",
     },
@@ -156,11 +156,11 @@ def _load(backend: str) -> Implementation:
         return Implementation(cute.prepare_attention, cute.prepare_backward, cute.prepare_plan)
     if backend == "torch":
         return Implementation(torch_dense.prepare_attention, torch_dense.prepare_backward, torch_plan.prepare_plan)
-    from atomattn.backends.triton import dense, paged
+    from atomattn.backends.triton import backward, forward, paged
 
     functions: tuple[Callable[..., object], ...] = (
-        dense.prepare_attention,
-        dense.prepare_backward,
+        forward.prepare_attention,
+        backward.prepare_backward,
         paged.prepare_plan,
     )
     return Implementation._make(functools.partial(prepare, parse_overrides(backend)) for prepare in functions)
@@ -176,7 +176,7 @@ def _obstacle(
     if name != "torch" and device.type != "cuda" and not is_interpreted:
         return ValueError(f"it needs tensors on a CUDA device, not {device}")
     if dtype is not None and dtype not in _DTYPES[name]:
-        remark = " (FP8 is not supported)" if dtype.is_floating_point and dtype.itemsize == 1 else ""
+        remark = " (FP8 is not supported)" if checks.is_fp8(dtype) else ""
         return TypeError(f"q must have the dtype {' or '.join(map(str, _DTYPES[name]))}, not {dtype}{remark}")
     if is_interpreted and dtype == torch.bfloat16:
         return TypeError("its interpreter cannot multiply q of the dtype bfloat16")

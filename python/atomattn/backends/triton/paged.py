@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from atomattn import _C, planning
 from atomattn.backends import RunPlan, Scoring
@@ -36,7 +35,7 @@ def prepare_plan(overrides: Overrides, spec: PlanSpec, q: Tensor, k: Tensor, v: 
     def launcher(blocks: Blocks, most_rows: int, is_narrow: bool) -> Launcher:
         if "stages" not in overrides:  # a page's id and its keys each take half of them
             blocks = blocks._replace(stages=2 * blocks.stages - 1)
-        slices = cdiv(spec.head_dim_v, blocks.columns)
+        slices = blocks.slices(spec.head_dim_v)
         programs = max(1, params.num_sm // slices) if spec.sm_margin else _PROGRAMS_PER_SM * params.num_sm
         grid = min(programs, layout.max_atoms), slices, 1
         return Launcher(atoms.atomattn_run_atoms, grid, *shape, most_rows, spec.page_size, is_narrow, blocks=blocks)

@@ -9,9 +9,6 @@ from atomattn.backends.triton.kernels.band import Band, Heads, Rows, Sequence, k
 from atomattn.backends.triton.kernels.forward import Parts, attend, merge_parts, write_partial, write_result, write_row
 from atomattn.backends.triton.kernels.tiles import Places, tile_width
 
-_NONE = tl.constexpr(-1)
-_MAX_ROWS = tl.constexpr(256)
-
 
 class Workspace(NamedTuple):
     """A plan's memory as int32 words, and where its arrays start. Those that the plan does not have are None."""
@@ -27,7 +24,7 @@ class Workspace(NamedTuple):
 
 
 class Atom(NamedTuple):
-    """As in atom.h."""
+    """As in atom.h. An index that is absent is negative."""
 
     first_page: Any
     first_token: Any
@@ -74,7 +71,7 @@ def _read_atom(workspace, index):
 @triton.jit
 def _read_sharer(workspace, atom, heads, row):
     """The token, position, first_partial and num_parts of an atom's rows, if it has sharers."""
-    exists = row < tl.where(atom.first_sharer == _NONE, 0, atom.num_rows)
+    exists = row < tl.where(atom.first_sharer < 0, 0, atom.num_rows)
     words = workspace.words + workspace.sharers + 4 * (atom.first_sharer + (atom.first_row + row) // heads.group)
     token, position = tl.load(words, exists, other=0), tl.load(words + 1, exists, other=0)
     return token, position, tl.load(words + 2, exists, other=0), tl.load(words + 3, exists, other=0)
@@ -85,7 +82,7 @@ def _run_rows(
     tensors, scoring, workspace, owners, band, heads, page_size, num_pages, atom, index, row, first_column,
     BLOCKS: tl.constexpr,
 ):  # fmt: skip
-    has_sharers = atom.first_sharer != _NONE
+    has_sharers = atom.first_sharer >= 0
     is_shared = has_sharers & ~atom.narrow
     shared_token, shared_position, shared_slot, shared_parts = _read_sharer(workspace, atom, heads, row)
     local = (atom.first_row + row) // heads.group
@@ -126,7 +123,7 @@ def _run_rows(
 
     is_split = (atom.num_parts > 1) & ~is_shared
     if is_first:
-        tl.store(owners + rows.index, index.to(tl.int64) * _MAX_ROWS + row, places.is_live)
+        tl.store(owners + rows.index, index.to(tl.int64) << 8 | row, places.is_live)
     if has_sharers | is_split:
         shared_slot += tl.where(is_shared, atom.part, shared_parts - 1) * heads.kv * heads.group + head
         slots = tl.where(is_split, atom.first_partial + atom.part * atom.num_rows + row, shared_slot)
@@ -148,7 +145,7 @@ def atomattn_run_atoms(
     for item in range(tl.program_id(0), chains * tl.cdiv(rows, BLOCKS.own), tl.num_programs(0)):
         chain, first_row = item % chains, item // chains * BLOCKS.own
         index = tl.where(chain < wide_begin, chain, chain - wide_begin + wide_end) if NARROW else wide_begin + chain
-        while index != _NONE:
+        while index >= 0:
             atom = _read_atom(workspace, index)
             if first_row < atom.num_rows:
                 _run_rows(
@@ -169,8 +166,8 @@ def atomattn_finish_rows(tensors, sinks, workspace, owners, heads_kv, group, tok
         write_row(tensors, index, heads_kv * group, tokens, zeros, empty_lse)
     else:
         owner = tl.load(owners + index)
-        atom, row = _read_atom(workspace, owner // _MAX_ROWS), (owner % _MAX_ROWS).to(tl.int32)
-        if (atom.first_sharer != _NONE) | (atom.num_parts > 1):
+        atom, row = _read_atom(workspace, owner >> 8), (owner & 0xFF).to(tl.int32)
+        if (atom.first_sharer >= 0) | (atom.num_parts > 1):
             _, _, shared_slot, shared_parts = _read_sharer(workspace, atom, heads, row)
             # A split atom's parts stand in for the last of a sharer's.
             is_split = (atom.num_parts > 1).to(tl.int32)

@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 
 from atomattn.backends.triton.kernels.band import in_band, in_tree, key_places, keys_seen_by
+from atomattn.backends.triton.kernels.products import add_weighted, load_own, products, scaled, store_strips, zero_sums
 from atomattn.backends.triton.kernels.scores import drop, score
-from atomattn.backends.triton.kernels.tiles import Places, load, multiply, products, store, tile_width
+from atomattn.backends.triton.kernels.tiles import Places, load, store, tile_width
 from atomattn.backends.triton.kernels.walk import row_tile
 
 
@@ -32,11 +33,10 @@ class Parts(NamedTuple):
 
 @triton.jit
 def attend(tensors, scoring, rows, sequence, kv_head, begin, end, has_sinks, first_column, BLOCKS: tl.constexpr):
-    """Some columns of the rows' output over the keys [begin, end), and their LSE."""
-    queries = load(tensors.q, rows.places, 0, BLOCKS.depth)
-    values = tl.zeros((queries.shape[0], tile_width(tensors.v.width, BLOCKS.columns)), tl.float32)
-    top = tl.full((queries.shape[0],), float("-inf"), tl.float32)
-    total = tl.full((queries.shape[0],), 1.0, tl.float32)
+    """Some strips of the rows' output over the keys [begin, end), and their LSE."""
+    queries, values = load_own(tensors.q, rows.places, 0, BLOCKS), zero_sums(tensors.v, BLOCKS)
+    top = tl.full((BLOCKS.own,), float("-inf"), tl.float32)
+    total = tl.full((BLOCKS.own,), 1.0, tl.float32)
     if scoring.sinks is not None:
         top = tl.where(has_sinks, tl.load(scoring.sinks + rows.places.head), top)
 
@@ -53,27 +53,26 @@ def attend(tensors, scoring, rows, sequence, kv_head, begin, end, has_sinks, fir
         base = tl.where(new_top == float("-inf"), 0.0, new_top)
         weights, decay = tl.exp(scores - base[:, None]), tl.exp(top - base)
         top, total = new_top, total * decay + tl.sum(weights, 1)
-        weights = drop(weights, scoring, rows, keys, 1).to(queries.dtype)
-        tile = load(tensors.v, places, first_column, BLOCKS.columns)
-        values = multiply(weights, tile, values * decay[:, None], BLOCKS)
+        weights, values = drop(weights, scoring, rows, keys, 1), scaled(values, decay[:, None])
+        values = add_weighted(values, weights, tensors.v, places, first_column, tensors.out, BLOCKS)
 
     total = tl.where(total == 0, 1.0, total)
     factor = scoring.out_scale / total
     if scoring.v_scales is not None:
         factor *= tl.load(scoring.v_scales + kv_head * scoring.v_scales_step)
-    return values * factor[:, None], top + tl.log(total)
+    return scaled(values, factor[:, None]), top + tl.log(total)
 
 
 @triton.jit
 def write_result(tensors, rows, first_column, out, lse):
-    store(tensors.out, rows.places, first_column, out)
+    store_strips(tensors.out, rows.places, first_column, out)
     if tensors.lse is not None:
         tl.store(tensors.lse + rows.index, lse, rows.places.is_live)
 
 
 @triton.jit
 def write_partial(tensors, slots, is_live, first_column, out, lse):
-    store(tensors.partial_out, _partial_places(slots, is_live), first_column, out)
+    store_strips(tensors.partial_out, _partial_places(slots, is_live), first_column, out)
     tl.store(tensors.partial_lse + slots, lse, is_live)
 
 

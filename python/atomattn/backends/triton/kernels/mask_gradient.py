@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from atomattn.backends.triton.kernels.backward import read_lse, score_gradients
+from atomattn.backends.triton.kernels.backward import read_deltas, read_lse, recompute_weights, score_gradients
 from atomattn.backends.triton.kernels.band import Band, Heads, Sequence, key_places, rows_of
-from atomattn.backends.triton.kernels.tiles import load, products
+from atomattn.backends.triton.kernels.products import load_own, products
 
 
 @triton.jit
@@ -30,20 +30,15 @@ def atomattn_mask_gradient(
         row_tile, matrix, rest = _coordinate(matrix, rest, tl.cdiv(tokens, BLOCKS.own), SUMS[2])
         head, batch, rest = _coordinate(matrix, rest, heads_kv * group, SUMS[1])
         sequence = Sequence(_coordinate(batch, rest, batches, SUMS[0])[0], zero, tokens, zero, keys, offset)
-        token, key = (
-            row_tile * BLOCKS.own + tl.arange(0, BLOCKS.own),
-            key_tile * BLOCKS.other + tl.arange(0, BLOCKS.other),
-        )
+        token = row_tile * BLOCKS.own + tl.arange(0, BLOCKS.own)
+        key = key_tile * BLOCKS.other + tl.arange(0, BLOCKS.other)
         rows = rows_of(band, heads, sequence, token, head + tl.zeros_like(token))
         places = key_places(sequence, key, head // group, key < keys)
-        queries, grads = (
-            load(tensors.q, rows.places, 0, BLOCKS.depth),
-            load(tensors.grad_out, rows.places, 0, BLOCKS.depth),
-        )
+        queries, grads = load_own(tensors.q, rows.places, 0, BLOCKS), load_own(tensors.grad_out, rows.places, 0, BLOCKS)
         scores = products(queries, tensors.q, rows.places, tensors.k, places, BLOCKS)
+        weights, kept, _ = recompute_weights(scores, read_lse(tensors, rows), scoring, rows, key, head // group, 1)
         grad_weights = products(grads, tensors.grad_out, rows.places, tensors.v, places, BLOCKS)
-        lse, deltas = read_lse(tensors, rows), tl.load(tensors.deltas + rows.index, rows.places.is_live, other=0.0)
-        total += score_gradients(scores, grad_weights, lse, deltas, scoring, rows, key, head // group, 1)[1]
+        total += score_gradients(weights, kept, grad_weights, read_deltas(tensors, rows), scoring, 1)
 
     if SUMS[2]:
         total, row_tile, tokens = tl.sum(total, 0, keep_dims=True), zero, 1

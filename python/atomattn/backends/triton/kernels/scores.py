@@ -11,8 +11,6 @@ import triton.language as tl
 from atomattn.backends import LOWEST_SCORE
 from atomattn.backends.triton.kernels.tiles import starts
 
-_LOWEST_SCORE = tl.constexpr(LOWEST_SCORE)
-
 
 class Scoring(NamedTuple):
     scale: Any
@@ -27,6 +25,7 @@ class Scoring(NamedTuple):
     mask: Any  # a view whose columns are the keys
     dropout_seed: Any
     dropout_threshold: Any
+    lowest_score: Any = LOWEST_SCORE
     last: None = None
 
 
@@ -57,7 +56,7 @@ def score(products, is_visible, scoring, rows, keys, kv_head, KEY_AXIS: tl.const
         row_starts = tl.expand_dims(starts(scoring.mask, rows.places), KEY_AXIS)
         mask = tl.load(row_starts + key.to(tl.int64) * scoring.mask.column_stride, exists, other=0)
         if mask.dtype.is_floating():
-            scores = tl.maximum(scores + mask.to(tl.float32), _LOWEST_SCORE, tl.PropagateNan.ALL)
+            scores = tl.maximum(scores + mask.to(tl.float32), scoring.lowest_score, tl.PropagateNan.ALL)
             is_visible &= mask != float("-inf")
         else:
             is_visible &= mask != 0

@@ -1,4 +1,4 @@
-"""Reading, writing and multiplying tiles of strided tensors."""
+"""Reading and writing tiles of strided tensors."""
 
 from typing import Any, NamedTuple
 
@@ -19,6 +19,8 @@ class View(NamedTuple):
     column_stride: Any
     width: Any  # a constant
     alignment: Any  # a constant that divides the first three strides
+    units: Any = tl.constexpr(0)  # how far they lie from `data`, for a view of pieces (see pieces.py)
+    in_pieces: Any = tl.constexpr(False)
 
 
 class Places(NamedTuple):
@@ -46,16 +48,18 @@ def tile_width(width, most):
 
 
 @triton.jit
-def _addresses(view, places, first_column, MOST: tl.constexpr):
+def _addresses(view, places, first_column, MOST: tl.constexpr, LOW: tl.constexpr):
     columns = first_column + tl.arange(0, tile_width(view.width, MOST))
     addresses = starts(view, places)[:, None] + columns.to(tl.int64)[None, :] * view.column_stride
+    if LOW:
+        addresses += view.width
     return addresses, places.is_live[:, None] & (columns < view.width)[None, :]
 
 
 @triton.jit
-def load(view, places, first_column, MOST: tl.constexpr):
-    """At most MOST columns."""
-    addresses, exists = _addresses(view, places, first_column, MOST)
+def load(view, places, first_column, MOST: tl.constexpr, LOW: tl.constexpr = False):
+    """At most MOST columns. LOW asks a view of pieces for the low ones."""
+    addresses, exists = _addresses(view, places, first_column, MOST, LOW)
     tile = tl.load(addresses, exists, other=0.0)
     if tile.dtype == tl.uint8:
         # These are e4m3 values, which Triton cannot widen before sm89.
@@ -66,24 +70,6 @@ def load(view, places, first_column, MOST: tl.constexpr):
 
 
 @triton.jit
-def store(view, places, first_column, tile):
-    addresses, exists = _addresses(view, places, first_column, tile.shape[1])
+def store(view, places, first_column, tile, LOW: tl.constexpr = False):
+    addresses, exists = _addresses(view, places, first_column, tile.shape[1], LOW)
     tl.store(addresses, tile, exists)
-
-
-@triton.jit
-def multiply(left, right, total, BLOCKS: tl.constexpr):
-    return tl.dot(left, right.to(left.dtype), total, input_precision=BLOCKS.precision)
-
-
-@triton.jit
-def products(own_tile, own, own_places, other, other_places, BLOCKS: tl.constexpr):
-    """The dot products of each own line with each other one. `own_tile` serves if it holds whole lines."""
-    total = tl.zeros((own_places.is_live.shape[0], other_places.is_live.shape[0]), tl.float32)
-    if own.width <= BLOCKS.depth:
-        total = multiply(own_tile, tl.trans(load(other, other_places, 0, BLOCKS.depth)), total, BLOCKS)
-    else:
-        for first in range(0, own.width, BLOCKS.depth):
-            own_part = load(own, own_places, first, BLOCKS.depth)
-            total = multiply(own_part, tl.trans(load(other, other_places, first, BLOCKS.depth)), total, BLOCKS)
-    return total
