@@ -33,7 +33,7 @@ def described(name, tensor, batch_stride, row_stride, head_stride):
 
 def test_plan_params():
     fields = fields_of(params.plan_params(SPEC, CPU))
-    assert fields_of(fields.pop("rates")) == {"sm_flops_per_us": 5.2e6, "sm_bytes_per_us": 65e3, "bytes_per_us": 4e5}
+    assert fields_of(fields.pop("rates")) == {"sm_flops_per_us": 5.2e6, "sm_bytes_per_us": 48e3, "bytes_per_us": 4e5}
     assert fields == {
         **{"max_requests": 3, "max_tokens": 50, "max_columns": 9, "h_k": 4, "h_h_k_ratio": 3},
         **{"d_rounded": 192, "dv_rounded": 128, "tile_rows": 128, "tile_keys": 128},

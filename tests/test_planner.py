@@ -111,8 +111,8 @@ def test_every_visible_pair_is_in_exactly_one_atom(device, seed):
             assert not seen or (parts[0].key_begin <= seen.start and seen.stop <= parts[-1].key_end)
         if len(parts) > 1:
             (first,) = {atom.first_partial for atom in parts}
-            partial_rows.append((first, first + max(len(parts) * num_rows, _C.MAX_MATH_WARPS)))
-            assert not arrivals[first : first + _C.MAX_MATH_WARPS].any()
+            partial_rows.append((first, first + len(parts) * num_rows))
+            assert not arrivals[first : first + num_rows].any()
 
     assert rows_done == {(first, head): q * group for first, (q, _) in lengths.items() for head in range(spec.heads_kv)}
     ends = [end for rows in sorted(partial_rows) for end in rows]

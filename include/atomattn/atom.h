@@ -50,7 +50,7 @@ struct Request {
 // A token whose request shares its first keys with others.
 struct alignas(16) Sharer {
   int32_t token, position;
-  int32_t first_partial, num_parts;  // part p of query head i has the scratch row first_partial + p * h + i
+  int32_t first_partial, num_parts;  // part p of query head i has the scratch row first_partial + i * num_parts + p
 };
 
 // Some rows of a request, one KV head and a range of keys.
@@ -62,9 +62,9 @@ struct alignas(16) Atom {
   int16_t kv_head;
   int32_t key_begin, key_end;
 
-  // Rows whose keys are cut into several parts meet in scratch memory, where the last part to arrive merges them.
+  // Rows whose keys are cut into several parts meet in scratch memory, where one of the parts merges them.
   int16_t part, num_parts;
-  int32_t first_partial;  // the scratch row of part 0's first row; each part takes num_rows rows
+  int32_t first_partial;  // the first of its num_rows * num_parts scratch rows
 
   // Where its tokens start in the plan's list of sharers. Such an atom holds shared keys if it is wide, and is then
   // one of the sharers' parts. If it is narrow it holds a request's own keys, which together make the last part.

@@ -35,7 +35,9 @@ CUTE_DEVICE bool goes_beyond_band(const ScoreRule& rule) {
 template <Features kFeatures>
 CUTE_DEVICE ListedKey look_up(const ScoreRule& rule, const Request& request, int listed_key) {
   const bool is_listed = kFeatures == Features::all ? rule.lists.is_on : kFeatures == Features::boolean_mask;
-  return {listed_key, is_listed ? uniform(rule.lists.entry_of(request, listed_key)) : 0};
+  // Any of the next 16 keys will do. For a uniform division behind a test, ptxas holds two registers for good.
+  const int key = listed_key + (kFeatures == Features::all ? lane_id() % 16 : 0);
+  return {listed_key, is_listed ? uniform(rule.lists.entry_of(request, key)) : 0};
 }
 
 }  // namespace atomattn

@@ -23,7 +23,10 @@ inline constexpr unsigned kAllLanes = 0xffffffffu;
 // Tells the compiler that all lanes hold this value, which keeps it in a uniform register.
 CUTE_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
-CUTE_DEVICE int from_lane(int value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
+template <class T>
+CUTE_DEVICE T from_lane(T value, int lane) {
+  return __shfl_sync(kAllLanes, value, lane);
+}
 
 // Stops the compiler from hoisting what follows from this value out of a loop, where it would hold registers.
 CUTE_DEVICE int opaque(int value) {

@@ -85,4 +85,29 @@ struct Cache {
   }
 };
 
+// A warp starts to bring 16 of a paged atom's keys and values into L2. L2 is coherent, so this is safe while the
+// kernel before ours may still write them.
+template <class Element>
+CUTE_DEVICE void prefetch_keys(const ForwardArgs& args, const Atom& atom, int first_key, int32_t& unused_shared) {
+  const int lane = lane_id(), key = first_key + lane % 16;
+  const auto cache = lane < 16 ? Cache<Element>::keys(args) : Cache<Element>::values(args);
+  const Element* row = cache.template row_of<Features::none>(args, atom, key < atom.key_end ? key : INT_MAX);
+  // A load makes a better prefetch, but gets in the way of any further keys.
+  const bool is_all = atom.next == kNoAtom && atom.key_end - atom.key_begin <= 128;
+  if (row && is_all)
+    cute::SM80_CP_ASYNC_CACHEALWAYS<int32_t>::copy(*reinterpret_cast<const int32_t*>(row), unused_shared);
+  CUTE_UNROLL
+  for (int column = 0; column < 4 * kPanelColumns; column += kPanelColumns) {
+    if (row && column < cache.columns.count) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + column));
+  }
+  __syncwarp();
+}
+
+// The keys whose slots in the cache are sure to hold numbers. TMA itself writes zeros past the end of a tensor.
+CUTE_DEVICE Interval keys_with_data(const ForwardArgs& args, const Atom& atom) {
+  const Request& request = atom.request;
+  const bool ends_in_data = args.is_paged || request.first_key + request.num_keys < args.page_size;
+  return {args.is_paged ? atom.key_begin : 0, ends_in_data ? request.num_keys : INT_MAX};
+}
+
 }  // namespace atomattn

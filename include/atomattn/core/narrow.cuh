@@ -5,47 +5,31 @@
 #pragma once
 
 #include "atomattn/core/gather.cuh"
-#include "atomattn/core/merge.cuh"
+#include "atomattn/core/rows.cuh"
 
 namespace atomattn {
 
 inline constexpr int kSliceKeys = 16;
 
-// Warps form 1, 2 or 4 groups of 8 rows. The warps of a group take its slices in turn.
+// Warps form 1, 2 or 4 groups of 8 rows. The warps of a group take its slices in turn. An atom of up to 8 rows may
+// instead run *solo*, on one of two groups.
 template <int kWarps>
 struct NarrowTeams {
-  int row_groups, warps_per_group;
+  int is_solo, row_groups, warps_per_group;
 
-  explicit CUTE_DEVICE NarrowTeams(int num_rows)
-      : row_groups(num_rows <= 8    ? 1
+  explicit CUTE_DEVICE NarrowTeams(int num_rows, bool is_solo = false)
+      : is_solo(is_solo),
+        row_groups(num_rows <= 8    ? 1 + is_solo
                    : num_rows <= 16 ? 2
                                     : 4),
         warps_per_group(kWarps >> row_groups / 2) {}
 
-  CUTE_DEVICE int first_row(int warp) const { return (warp & (row_groups - 1)) * 8; }
+  CUTE_DEVICE int first_row(int warp) const { return is_solo ? 0 : (warp & (row_groups - 1)) * 8; }
   CUTE_DEVICE int first_slice(int warp) const { return warp >> row_groups / 2; }
-  CUTE_DEVICE int warp_of(int row, int member) const { return row / 8 + member * row_groups; }
-};
 
-// Where the warps meet. The values may overlay a tile that is no longer needed.
-template <int kDv, int kWarps>
-struct NarrowExchange {
-  using Values = float[kWarps][8][kDv];
-  using Stats = RowStats[kWarps][8];
-
-  Values& values;
-  Stats& stats;
-
-  // Rows that a warp writes together land in different banks.
-  CUTE_DEVICE float& value(int warp, int row, int column) const { return values[warp][row][column ^ row / 2 * 8]; }
-
-  CUTE_DEVICE PartialRow<kDv> load(int warp, int row) const {
-    PartialRow<kDv> partial{stats[warp][row]};
-    CUTE_UNROLL
-    for (int i = 0; i < partial.kPairs; ++i)
-      partial.pairs[i] = reinterpret_cast<float2&>(value(warp, row, partial.column(i)));
-    return partial;
-  }
+  // The warps that work on the atom, and one's place among them.
+  CUTE_DEVICE int size() const { return kWarps >> is_solo; }
+  CUTE_DEVICE int rank(int warp) const { return warp >> is_solo; }
 };
 
 template <class Element, int kD, int kDv, bool kIsRaw>
@@ -55,6 +39,7 @@ class NarrowWarp {
   template <class T, int... kSizes>
   using Registers = decltype(cute::make_tensor<T>(Shape<Int<kSizes>...>{}));
   using Operand = Registers<Element, 4 * 2, 1, 1>;
+  static constexpr int kValueBlocks = kDv / 16 >> kIsRaw;
 
   Registers<Element, 4, 1, kD / 16> queries_;
   Registers<float, 4, kDv / 16, 1> out_;  // transposed, like the scores
@@ -66,6 +51,7 @@ class NarrowWarp {
  public:
   using Products = Registers<float, 4, 1, 1>;
   using Weights = Registers<Element, 4, 1>;
+  using Values = cute::array<Operand, kValueBlocks>;
 
   template <class Tile>
   CUTE_DEVICE NarrowWarp(const ForwardArgs& args, const Atom& atom, const Tile& queries, int first_row)
@@ -119,7 +105,11 @@ class NarrowWarp {
   // P^T = softmax(S^T), for the slice that starts at `first_key`.
   template <Features kFeatures = Features::all>
   CUTE_DEVICE Weights weigh(const ForwardArgs& args, const Atom& atom, Products scores, int first_key) {
-    apply_rule<kFeatures>(args, atom, first_row_, scores_, scores, first_key);
+    if constexpr (kFeatures == Features::none) {
+      hide_unseen(scores, first_key);
+    } else {
+      apply_rule<kFeatures>(args, atom, first_row_, scores_, scores, first_key);
+    }
     if (!has_started_) softmax_.start(scores, args.rule.softmax_scale);
     has_started_ = true;
     Weights weights;
@@ -133,49 +123,75 @@ class NarrowWarp {
     return weights;
   }
 
-  // O^T += V^T P.
+  // V^T, for the slice at `row` of the tile. Its keys outside `data` may hold NaN, and become zeros.
   template <class Tile>
-  CUTE_DEVICE void accumulate(const ForwardArgs& args, const Weights& weights, const Tile& values, int row) {
+  static CUTE_DEVICE Values read_values(const Tile& values, int row, Interval data = {0, kSliceKeys}) {
     const auto copier = make_tiled_copy_A(cute::Copy_Atom<cute::SM75_U16x8_LDSM_T, Element>{}, Mma{});
     const auto own = copier.get_slice(lane_id());
     const auto slice = values.template rows<kSliceKeys>(row);
     const auto source = own.partition_S(
         composition(slice, Layout<Shape<Int<kDv>, Int<kSliceKeys>>, Stride<Int<kSliceKeys>, Int<1>>>{}));
-    const auto load = [&](int block) {
-      Operand operand;
-      copy(copier, source(_, block, 0), own.retile_D(operand)(_, 0, 0));
-      return operand;
-    };
+    Values operands;
+    CUTE_UNROLL
+    for (int n = 0; n < kValueBlocks; ++n)
+      copy(copier, source(_, kIsRaw ? Widening::raw_block(n) : n, 0), own.retile_D(operands[n])(_, 0, 0));
+    if (__builtin_expect(data.begin > 0 || data.end < kSliceKeys, false)) keep_keys(operands, data);
+    return operands;
+  }
+
+  // O^T += V^T P.
+  CUTE_DEVICE void accumulate(const ForwardArgs& args, const Weights& weights, const Values& operands) {
     const auto add = [&](const Operand& operand, int m) {
       gemm(Mma{}, operand(_, 0, 0), weights(_, 0), out_(_, m, 0));
     };
-    if constexpr (kIsRaw) {
-      CUTE_UNROLL
-      for (int n = 0; n < kDv / 32; ++n) {
-        const Operand raw = load(Widening::raw_block(n));
-        add(widen_values(args.widening, raw, 0), 2 * n), add(widen_values(args.widening, raw, 1), 2 * n + 1);
+    CUTE_UNROLL
+    for (int n = 0; n < kValueBlocks; ++n) {
+      if constexpr (kIsRaw) {
+        add(widen_values(args.widening, operands[n], 0), 2 * n);
+        add(widen_values(args.widening, operands[n], 1), 2 * n + 1);
+      } else {
+        add(operands[n], n);
       }
-    } else {
-      CUTE_UNROLL
-      for (int m = 0; m < kDv / 16; ++m) add(load(m), m);
     }
   }
 
-  template <int kWarps>
-  CUTE_DEVICE void publish(const NarrowExchange<kDv, kWarps>& exchange, int warp) {
+  template <class Exchange>
+  CUTE_DEVICE void publish(const Exchange& exchange, int warp) {
     const auto out = RowsAsN::view(out_);
-    const int own = RowsAsN::first_column();
+    const int own = RowsAsN::first_column(), first_row = RowsAsN::row(0);
     CUTE_UNROLL
     for (int r = 0; r < 2; ++r) {
       const RowStats stats = softmax_.total(r);
-      if (RowsAsN::first_column() == 0) exchange.stats[warp][RowsAsN::row(r)] = stats;
+      if (own == 0) exchange.stats[warp][first_row + r] = stats;
       CUTE_UNROLL
-      for (int i = 0; i < size<1>(out); ++i)
-        exchange.value(warp, RowsAsN::row(r), kIsRaw ? i / 2 * 16 + 2 * own + i % 2 : 8 * i + own) = out(r, i);
+      for (int i = 0; i < size<1>(out); ++i) {
+        const int offset = kIsRaw ? (i & 2) * 8 + 2 * own + i % 2 : i % 4 * 8 + own;
+        exchange.at(warp, first_row, offset)[r * kDv + i / 4 * 32] = out(r, i);
+      }
     }
   }
 
  private:
+  // A lane has four scores, so testing each is quicker than finding out whether any needs it.
+  CUTE_DEVICE void hide_unseen(Products& scores, int first_key) const {
+    CUTE_UNROLL
+    for (int i = 0; i < size(scores); ++i) {
+      const int key = first_key + RowsAsN::first_column() + RowsAsN::offset_of_element(i);
+      if (!scores_.keys[RowsAsN::row_of_element(i)].holds(key)) scores(i) = -INFINITY;
+    }
+  }
+
+  // A word of V holds two adjacent keys, and an operand's last two words hold the slice's second half.
+  static CUTE_DEVICE void keep_keys(Values& operands, Interval keys) {
+    CUTE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int key = 8 * half + lane_id() % 4 * 2;
+      const uint32_t kept = keys.holds(key) * 0xffffu | keys.holds(key + 1) * 0xffff0000u;
+      CUTE_UNROLL
+      for (int i = 0; i < 2 * kValueBlocks; ++i) cute::recast<uint32_t>(operands[i / 2])(2 * half + i % 2) &= kept;
+    }
+  }
+
   // These two give one half of a raw operand's 32 columns. A word holds four columns of a key, or two of two values.
 
   static CUTE_DEVICE Operand widen_keys(const Widening& widening, const Operand& raw, int half) {
@@ -199,68 +215,6 @@ class NarrowWarp {
     }
     return wide;
   }
-};
-
-// The end of a narrow atom, once all warps have published. Warp w takes rows w, w + kWarps, and so on. A row's result
-// is the output, unless its request shares keys: then it is the row's last part.
-template <class Element, int kDv, int kWarps>
-class NarrowEnd {
- public:
-  // Made when the atom starts, which hides the load.
-  CUTE_DEVICE NarrowEnd(const ForwardArgs& args, const Atom& atom, int warp)
-      : args_(args),
-        atom_(atom),
-        warp_(warp),
-        sharer_(atom.has_sharers() ? sharer_of(args, atom, lane_id()) : Sharer{}) {}
-
-  CUTE_DEVICE void combine_warps(const NarrowExchange<kDv, kWarps>& exchange) const {
-    const NarrowTeams<kWarps> teams(atom_.num_rows);
-    CUTE_NO_UNROLL
-    for (int row = warp_; row < atom_.num_rows; row += kWarps) {
-      PartialRow<kDv> merged = PartialRow<kDv>::empty(), members[kWarps];
-      CUTE_UNROLL
-      for (int member = 0; member < kWarps; ++member) {
-        members[member] = member < teams.warps_per_group ? exchange.load(teams.warp_of(row, member), row % 8) : merged;
-      }
-      merged.absorb(members);
-      if (atom_.num_parts == 1) {
-        store_result(merged, row);
-      } else {
-        merged.store_partial(args_, partial_of(atom_, atom_.part, row));
-      }
-    }
-  }
-
-  CUTE_DEVICE void merge_if_last() const {
-    constexpr int kMostParts = kDv <= 128 ? 16 : 8, kFewParts = 4;
-    if (warp_ >= atom_.num_rows) return;
-    if (atom_.num_parts > 1) {
-      if (!arrive_last(args_, atom_, warp_)) return;
-      CUTE_NO_UNROLL
-      for (int row = warp_; row < atom_.num_rows; row += kWarps) {
-        PartialRow<kDv> merged[1];
-        merge_atom_rows<kMostParts>(args_, atom_, row, merged);
-        store_result(merged[0], row);
-      }
-    }
-    if (!atom_.has_sharers()) return;
-    const SharedRow shared(args_, atom_, lane_id(), sharer_);
-    const uint32_t complete = shared.arrive_if(args_, lane_id() % kWarps == warp_ && lane_id() < atom_.num_rows);
-    uniform(shared.num_parts) <= kFewParts ? shared.merge<Element, kDv, 1, kFewParts>(args_, complete)
-                                           : shared.merge<Element, kDv, 1, kMostParts>(args_, complete);
-  }
-
- private:
-  CUTE_DEVICE void store_result(const PartialRow<kDv>& result, int row) const {
-    const RowPlace place = place_of(args_, atom_, row);
-    if (!atom_.has_sharers()) return result.template store_output<Element>(args_, place);
-    result.store_partial(args_, from_lane(sharer_.first_partial + (sharer_.num_parts - 1) * args_.h, row) + place.head);
-  }
-
-  const ForwardArgs& args_;
-  const Atom& atom_;
-  const int warp_;
-  const Sharer sharer_;  // of the row with this lane's number
 };
 
 }  // namespace atomattn

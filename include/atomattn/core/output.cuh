@@ -46,7 +46,7 @@ CUTE_DEVICE float2 finish_rows(const ForwardArgs& args, const Atom& atom, int fi
   // Of the four lanes that share two rows, the even ones finish the first and the odd ones the second.
   const int lane = lane_id();
   const RowPlace place = place_of(args, atom, first_row + RowsAsM::row(lane % 2));
-  const auto [factor, lse] = finish_row(args, lane % 2 ? stats[1] : stats[0], place.head);
+  const auto [factor, lse] = finish_row(args, lane % 2 ? stats[1] : stats[0], atom, place.head);
   if (lane % 4 < 2 && place.exists) place.store_lse(args, lse);
   return {__shfl_sync(kAllLanes, factor, lane & ~1), __shfl_sync(kAllLanes, factor, lane | 1)};
 }
@@ -60,38 +60,32 @@ CUTE_DEVICE void store_rows(const ForwardArgs& args, const Atom& atom, int first
   }
 }
 
-template <class Element, int kDv, int kRegisters, class Out>
-CUTE_DEVICE void store_part_and_merge_if_last(const ForwardArgs& args, const Atom& atom, int first_row, const Out& out,
-                                              const RowStats (&stats)[2]) {
-  const bool is_shared = uniform(atom.is_shared());
+// `is_idle()` tells whether the CTA has no further atom.
+template <class Element, int kDv, class Out, class IsIdle>
+CUTE_DEVICE void store_part_and_merge(const ForwardArgs& args, const Atom& atom, int first_row, const Out& out,
+                                      const RowStats (&stats)[2], IsIdle is_idle) {
   const int lanes_row = first_row + lane_id() % 16;
-  const SharedRow shared(args, atom, lanes_row, is_shared ? sharer_of(args, atom, lanes_row) : Sharer{});
-  const int lanes_partial =
-      is_shared ? shared.first_partial + atom.part * args.h : partial_of(atom, atom.part, lanes_row);
+  RowPlace place = place_of(args, atom, lanes_row);
+  RowParts parts(atom.first_partial, atom.num_parts, lanes_row);
+  if (uniform(atom.is_shared())) {
+    const Sharer sharer = sharer_of(args, atom, lanes_row);
+    place = place_of(args, atom, lanes_row, sharer.token);
+    parts = {sharer.first_partial, sharer.num_parts, place.head};
+  }
   CUTE_UNROLL
   for (int r = 0; r < 2; ++r) {
-    const int partial = from_lane(lanes_partial, RowsAsM::row(r));
+    const int partial = from_lane(parts.first, RowsAsM::row(r)) + atom.part;
     if (first_row + RowsAsM::row(r) >= atom.num_rows) continue;
     if (RowsAsM::first_column() == 0) PartialRow<kDv>::stats_at(args, partial) = stats[r];
-    float2* target = PartialRow<kDv>::pair_at(args, partial, RowsAsM::first_column());
+    auto* target = reinterpret_cast<float2*>(PartialRow<kDv>::values_at(args, partial) + RowsAsM::first_column());
     CUTE_UNROLL
     for (int i = 0; i < size<1>(out); i += 2) target[2 * i] = {out(r, i), out(r, i + 1)};
   }
 
-  // A merge is bound by latency, so it loads as much at once as the registers hold.
-  constexpr int kRowsAtOnce = 4, kPartsAtOnce = (kRegisters - 56) * 4 / int(kRowsAtOnce * sizeof(PartialRow<kDv>)) - 1;
-  if (is_shared) {
-    const uint32_t complete = shared.arrive_if(args, lane_id() < 16 && lanes_row < atom.num_rows);
-    return shared.merge<Element, kDv, kRowsAtOnce, clamp(kPartsAtOnce - 1, 1, 4)>(args, complete);
-  }
-  if (!arrive_last(args, atom, first_row / 16)) return;
-  CUTE_NO_UNROLL
-  for (int row = first_row; row < min(first_row + 16, int(atom.num_rows)); row += kRowsAtOnce) {
-    PartialRow<kDv> merged[kRowsAtOnce];
-    merge_atom_rows<kPartsAtOnce>(args, atom, row, merged);
-    CUTE_UNROLL
-    for (int r = 0; r < kRowsAtOnce; ++r) merged[r].template store_output<Element>(args, place_of(args, atom, row + r));
-  }
+  const bool waits = is_idle() && parts.is_owned_by(args, place, atom.part);
+  const RowOutputs<Element> outputs(args, place);
+  const bool merges = parts.arrive(args, lane_id() < 16 && lanes_row < atom.num_rows, waits);
+  parts.merge<kDv>(args, merges, [&](int lane, const auto& row) { outputs.store(args, atom, lane, row); });
 }
 
 // One warp of each CTA calls `visit(token, head)` for its share of the tokens that a plan does not cover.

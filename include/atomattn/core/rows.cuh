@@ -155,10 +155,10 @@ struct RowResult {
   float factor, lse;
 };
 
-CUTE_DEVICE RowResult finish_row(const ForwardArgs& args, RowStats stats, int head) {
+CUTE_DEVICE RowResult finish_row(const ForwardArgs& args, RowStats stats, const Atom& atom, int head) {
   float factor = args.out_scale;
   if (__builtin_expect(args.varies_by_head, false)) {
-    factor *= args.variants.v_scale.on_device(args.by_group.div(head));
+    factor *= args.variants.v_scale.on_device(atom.kv_head);
     if (const float* sinks = args.variants.sinks_ptr) {
       if (stats.sum == 0) return {0.f, sinks[head]};
       const float sink = sinks[head] * float(M_LOG2E), base = fmaxf(stats.base, sink);

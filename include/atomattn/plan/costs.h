@@ -9,15 +9,18 @@ namespace atomattn::plan {
 
 inline constexpr float kWideAtomCost = 0.5f;     // key tiles, to start and finish an atom
 inline constexpr float kWidePartCost = 2.5f;     // key tiles more, to write a partial result
-inline constexpr float kWideMergeCost = 0.35f;   // key tiles, to merge one more part
+inline constexpr float kBusyPartCost = 2.f;      // and more again, where the SM has other atoms to get on with
+inline constexpr float kWideMergeCost = 0.5f;    // key tiles, for one SM to merge one more part
+inline constexpr float kOwnedMergeCost = 0.04f;  // the same, where each part merges the rows that it owns
+inline constexpr float kLastMergeCost = 1.f;     // key tiles, of latency at the launch's end
 inline constexpr float kWideningSlowdown = 2.f;  // of a wide tile from an FP8 cache
 inline constexpr float kSharedAtomUs = 15;       // to gather queries, write a part and merge some rows
 
 // Narrow work is measured in bytes that an SM could read in the same time.
-inline constexpr int kNarrowAtomBytes = 64'000;    // to start and finish an atom
-inline constexpr int kNarrowMergeBytes = 2'800;    // to merge one more part
+inline constexpr int kNarrowAtomBytes = 32'000;    // to start and finish an atom
+inline constexpr int kNarrowMergeBytes = 1'200;    // to merge one more part
 inline constexpr int kNarrowSplitBytes = 100'000;  // to split a unit at all
-inline constexpr int kLeastSegmentBytes = 60'000;
+inline constexpr int kLeastSegmentBytes = 66'000;
 
 ATOMATTN_HD int bytes_per_key(const PlanParams& params) {
   return params.kv_element_bytes * (params.d_rounded + params.dv_rounded);

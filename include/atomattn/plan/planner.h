@@ -42,7 +42,9 @@ ATOMATTN_HD void write_atom(Team& team, const PlanParams& params, const Workspac
   team.store(workspace.atoms[place], atom);
   if (atom.part > 0) return;
   if (atom.num_parts > 1 && params.fixed_parts == 0) {
-    *reinterpret_cast<Arrivals*>(workspace.arrivals + atom.first_partial) = Arrivals{};
+    auto* counters = reinterpret_cast<FourCounters*>(workspace.arrivals + atom.first_partial);
+    ATOMATTN_NO_UNROLL
+    for (int row = 0; row < atom.num_rows; row += 4) *counters++ = {};
   }
   if (atom.kv_head == 0) {
     const int last = (atom.first_row + atom.num_rows - 1) / params.h_h_k_ratio;
@@ -77,6 +79,7 @@ ATOMATTN_HD void make_plan(Team& team, const Context& c) {
   if (!differs && is_plain && workspace.last_batch->is_plain) return;
 
   team.start(divide_up(params.max_tokens, 8), [&](int i) { reinterpret_cast<uint64_t*>(workspace.covered)[i] = 0; });
+  team.start(kMaxWideParts, [&](int i) { c.totals->options[i].atoms = 0; });
   const auto measure = [&](int index) {
     if (c.requests[index].num_tokens == 0) return Work{};
     return c.is_narrow(c.requests[index]) ? narrow_work(c, index, shares ? shared.keys_of(index) : 0)

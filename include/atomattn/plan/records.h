@@ -5,9 +5,9 @@
 
 namespace atomattn::plan {
 
-inline constexpr int kMaxRounds = 4;       // narrow segments for each SM
+inline constexpr int kMaxRounds = 7;       // of narrow segments
 inline constexpr int kRanks = 1535;        // buckets of the sort that orders wide atoms
-inline constexpr int kMaxWideParts = 32;   // that the cost model considers
+inline constexpr int kMaxWideParts = 64;   // that the cost model considers
 inline constexpr int kSlotsPerLeader = 4;  // in the hash table that groups requests
 
 struct PlannedRequest : Request {
@@ -25,7 +25,6 @@ struct Work {
   int32_t narrow_requests;
   int32_t longest_narrow;  // keys
   int32_t longest_wide;    // key tiles
-  int32_t wide_grain;      // key tiles; the largest of the requests' shortest row tiles
 
   ATOMATTN_HD friend Work operator+(const Work& a, const Work& b) {
     return {a.narrow_length + b.narrow_length,
@@ -33,8 +32,7 @@ struct Work {
             a.wide_cost + b.wide_cost,
             a.narrow_requests + b.narrow_requests,
             greater(a.longest_narrow, b.longest_narrow),
-            greater(a.longest_wide, b.longest_wide),
-            greater(a.wide_grain, b.wide_grain)};
+            greater(a.longest_wide, b.longest_wide)};
   }
 };
 
@@ -49,6 +47,7 @@ struct WideCount {
 
 // One way to split wide work, and the launch's time with it.
 struct WideOption {
+  int atoms;  // first all that it makes, and then those of them that can run at once
   int limit, ctas;
   float microseconds;
 };

@@ -66,7 +66,7 @@ struct SharedAtoms {
     const float steps = total().steps, shared_us = 1e-3f * total().cost_ns;
     const float other_us = crowded_reading_us(params, float(c.all_work().narrow_length) * params.head_lanes) +
                            c.all_work().wide_cost * wide_tile_us(params);
-    const float shortest = fmaxf(kWidePartCost, sqrtf(total().longest * kWideMergeCost));
+    const float shortest = fmaxf(kWidePartCost, sqrtf(total().longest * kOwnedMergeCost));
     const float launch_us = (shared_us + other_us) / params.num_sm;
     const float atom_us = clamp(0.4f * launch_us + kShortLaunchUs, shared_us / params.num_sm, launch_us);
     part_tiles = fmaxf(shortest, atom_us * steps / shared_us);

@@ -16,7 +16,6 @@ ATOMATTN_HD Work wide_work(const Context& c, int index) {
   work.wide_units = int64_t(tiles.count()) * c.params.h_k;
   work.wide_cost = (0.25f * (first + last) + 0.5f * middle + kWideAtomCost) * work.wide_units;
   work.longest_wide = c.requests[index].longest_wide = greater(greater(first, last), middle);
-  work.wide_grain = lesser(lesser(first, last), middle);
   return work;
 }
 

@@ -7,14 +7,15 @@
 
 namespace atomattn::plan {
 
+inline constexpr int kSegmentsPerSm = 4;
 inline constexpr int kWidePartialsPerSm = 4;  // wide atoms that may write partial results
 inline constexpr int kMaxMathWarps = 12;      // each counts its own rows' arrivals
 inline constexpr int kLeastSharedKeys = 256;  // fewer come from L2 about as fast as a merge takes
 inline constexpr int kMaxSharedRows = 1 << 17;
 
-// The counters of a split atom's rows. Its first partial row is a multiple of four.
-struct alignas(16) Arrivals {
-  uint32_t by_warp[kMaxMathWarps];
+// A split atom's first partial row is a multiple of four, so its rows' counters can be cleared four at a time.
+struct alignas(16) FourCounters {
+  uint32_t by_row[4];
 };
 
 // What Plan.update_if_changed compares a batch with.
@@ -58,7 +59,7 @@ struct Workspace {
                                               : kMaxLength;
     const int64_t key_tiles = lesser<int64_t>(keys, kMaxLength) / params.tile_keys + 1;
     max_segments = params.head_lanes * int(clamp<int64_t>(2 * key_tiles * lesser<int64_t>(units, params.num_sm), 1,
-                                                          kMaxRounds * params.num_sm / params.head_lanes));
+                                                          kSegmentsPerSm * params.num_sm / params.head_lanes));
     const bool merges = params.fixed_parts == 0, has_wide = rows > kNarrowRows || !merges;
     // Twice the rows: one bad offset can make requests overlap, and must not crowd out the others.
     max_wide_units = has_wide ? int(params.h_k * (2 * rows / params.tile_rows + params.max_requests)) : 0;
@@ -78,7 +79,7 @@ struct Workspace {
 
     max_atoms = params.num_sm + max_wide_units * greater(params.fixed_parts, 1) + max_wide_partials + max_shared_atoms +
                 max_segments + int(units);
-    narrow_partial_stride = int(clamp<int64_t>(round_up(rows, 4), kMaxMathWarps, kNarrowRows));
+    narrow_partial_stride = int(lesser<int64_t>(round_up(rows, 4), kNarrowRows));
     first_wide_partial = merges * 2 * max_segments * narrow_partial_stride;
     partial_rows = first_wide_partial + int(wide_rows);
 

@@ -26,12 +26,18 @@ class AtomFinder {
     if (lane_id() > 0) return;
     atom = next;
     next.num_rows = 0;
+    ends_plan_ = walk.atoms && atom.next == kNoAtom && !queues_.may_hold_more();
   }
 
   // Finds the next atom while this one's first tiles load. Near a launch's end the draw waits, which balances the SMs.
   CUTE_DEVICE void look_ahead(const Walk& walk) {
     const bool is_safe = walk.atoms ? atom.next != kNoAtom : !walk.draws || index_ + 4 * gridDim.x < walk.num_atoms;
     if (uniform(is_safe)) find_next(walk, false);
+  }
+
+  // Whether it is certain that no atom follows this one. Any warp may ask.
+  CUTE_DEVICE bool is_last(const Walk& walk) const {
+    return uniform(walk.atoms ? ends_plan_ : walk.num_atoms <= gridDim.x);
   }
 
  private:
@@ -53,6 +59,7 @@ class AtomFinder {
 
   AtomQueues queues_;
   unsigned index_;
+  bool ends_plan_;
 };
 
 // Calls run(tiles, atom, finder) for each of this CTA's atoms.

@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2) forward_kernel(const __grid_co
   Cta<ForwardTiles<Config>>::for_each_atom(
       args, warp, [&](auto& tiles, const Atom& atom, AtomFinder& finder) ATOMATTN_INLINE {
         if (Config::kTakesPages && warp == 0) prefetch_pages(args, atom, atom.key_begin, finder.unused);
-        uniform(atom.is_narrow()) ? run_narrow_atom<Config::kFeatures>(args, atom, tiles.narrow, warp, finder.unused)
+        uniform(atom.is_narrow()) ? run_narrow_atom<Config::kFeatures>(args, atom, tiles.narrow, warp, finder)
                                   : WideWarp<Config>(args, atom, tiles.wide, warp, finder).run();
       });
   if (warp == 0) clear_uncovered_output<typename Config::Element>(args);

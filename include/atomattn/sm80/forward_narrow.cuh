@@ -2,7 +2,7 @@
 #pragma once
 
 #include "atomattn/core/keys.cuh"
-#include "atomattn/core/narrow.cuh"
+#include "atomattn/core/narrow_end.cuh"
 #include "atomattn/sm80/cta.cuh"
 
 namespace atomattn::sm80 {
@@ -65,7 +65,7 @@ CUTE_DEVICE void attend_slices(const ForwardArgs& args, const Atom& atom, Narrow
     load(slice.keys, Cache<Element>::keys(args), next_key);
     const auto weights = own.template weigh<kFeatures>(args, atom, products, key);
     wait_for_oldest();
-    own.accumulate(args, weights, slice.values, 0);
+    own.accumulate(args, weights, own.read_values(slice.values, 0));
     __syncwarp();
     if (warp == 0) prefetcher.advance(args, atom, next_key, step, unused);
     load(slice.values, Cache<Element>::values(args), next_key);
@@ -78,13 +78,13 @@ CUTE_DEVICE void attend_slices(const ForwardArgs& args, const Atom& atom, Narrow
 
 template <Features kFeatures, class Element, int kD, int kDv>
 CUTE_DEVICE void run_narrow_atom(const ForwardArgs& args, const Atom& atom, NarrowTiles<Element, kD, kDv>& tiles,
-                                 int warp, int32_t& unused) {
-  const NarrowEnd<Element, kDv, kWarps> end(args, atom, warp);
+                                 int warp, AtomFinder& finder) {
+  const NarrowEnd<Element, kDv, kWarps> end(args, atom, NarrowTeams<kWarps>(uniform(atom.num_rows)), warp);
   constexpr bool kMayBeRaw = kFeatures == Features::all;
-  kMayBeRaw&& args.is_raw ? attend_slices<kFeatures, kMayBeRaw>(args, atom, tiles, warp, unused)
-                          : attend_slices<kFeatures, false>(args, atom, tiles, warp, unused);
+  kMayBeRaw&& args.is_raw ? attend_slices<kFeatures, kMayBeRaw>(args, atom, tiles, warp, finder.unused)
+                          : attend_slices<kFeatures, false>(args, atom, tiles, warp, finder.unused);
   end.combine_warps(tiles.exchange());
-  end.merge_if_last();
+  end.meet_other_parts([&] { return finder.is_last(args); });
 }
 
 }  // namespace atomattn::sm80

@@ -105,16 +105,16 @@ class WideWarp {
   // The blocks share each test for rare work, since a branch around it costs as much as several products.
   template <int kCount, class Products, class Weights>
   CUTE_DEVICE void weigh(int key, Products& products, Weights& weights) {
-    bool is_rare = !has_started_;
+    const bool is_first = key <= atom_.key_begin;
+    bool is_rare = is_first;
     CUTE_UNROLL
     for (int m = 0; m < kBlocks; ++m) is_rare |= scores(m).template changes<kFeatures>(args_.rule, key, kCount);
     if (__builtin_expect(__any_sync(kAllLanes, is_rare), false)) {
       CUTE_UNROLL
       for (int m = 0; m < kBlocks; ++m) {
         apply_rule<kFeatures>(args_, atom_, first_row_ + 16 * m, scores(m), products[m], key);
-        if (!has_started_) softmax_[m].start(products[m], args_.rule.softmax_scale);
+        if (is_first) softmax_[m].start(products[m], args_.rule.softmax_scale);
       }
-      has_started_ = true;
     }
     CUTE_UNROLL
     for (int m = 0; m < kBlocks; ++m) softmax_[m].weigh(products[m], args_.rule.softmax_scale, weights[m], out_[m]);
@@ -137,7 +137,7 @@ class WideWarp {
       });
     } else {
       for_each_block([&](int row, const auto& out, const auto& stats) ATOMATTN_INLINE {
-        store_part_and_merge_if_last<Element, kDv, 160 + 64 * (kBlocks == 1)>(args_, atom_, row, out, stats);
+        store_part_and_merge<Element, kDv>(args_, atom_, row, out, stats, [&] { return finder_.is_last(args_); });
       });
     }
   }
@@ -160,7 +160,6 @@ class WideWarp {
   Tiles& tiles_;
   AtomFinder& finder_;
   const int warp_, first_row_;
-  bool has_started_ = false;
   PagePrefetcher prefetcher_;
 
   Softmax<RowsAsM, Element> softmax_[kBlocks];

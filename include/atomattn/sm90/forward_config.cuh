@@ -1,7 +1,7 @@
 // The forward kernel's shape: its warps, its shared memory and the rings between them.
 #pragma once
 
-#include "atomattn/core/narrow.cuh"
+#include "atomattn/core/narrow_end.cuh"
 #include "atomattn/sm90/scheduler.cuh"
 #include "atomattn/sm90/tma.cuh"
 #include "atomattn/tiles.h"
@@ -64,7 +64,7 @@ struct ForwardShared {
     query_barriers.init(Config::kMathWarps);
     key_barriers.init(Config::kMathWarps);
     value_barriers.init(Config::kMathWarps);
-    if (lane_id() < 2) raw_landed[lane_id()].init(1);
+    raw_landed[0].init(1), raw_landed[1].init(1);
     atoms.init(Config::kMathWarps + Config::kLoadingWarps);
     cutlass::arch::fence_barrier_init();
   }

@@ -12,10 +12,16 @@ template <class Config>
 CUTE_DEVICE void consume(const ForwardArgs& args, const ForwardMaps& maps, ForwardShared<Config>& shared, int warp) {
   Rings<Config> rings(shared);
   Turns<Config::kMathGroups>{warp / 4}.begin();
-  while (has_work(rings.atoms)) {
+  if (args.is_paged && has_work(rings.atoms)) {
+    const Atom& first = rings.atoms.slot();
+    prefetch_keys<typename Config::Element>(args, first, first.key_begin + kSliceKeys * warp, shared.unused);
+  }
+  Relay relay{warp / 4};
+  for (bool is_first = true; has_work(rings.atoms); is_first = false) {
     if (uniform(rings.atoms.slot().is_narrow())) {
-      run_narrow_atom(args, shared, rings, warp);
+      NarrowAtom<Config>(args, shared, rings, relay, warp, is_first).run();
     } else {
+      relay.catch_up();
       WideGroup<Config>(args, maps, shared, rings, warp).run();
     }
   }
@@ -25,6 +31,7 @@ CUTE_DEVICE void consume(const ForwardArgs& args, const ForwardMaps& maps, Forwa
 template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, 1)
     forward_kernel(const __grid_constant__ ForwardArgs args, const __grid_constant__ ForwardMaps maps) {
+  prefetch_plan(args, shared_memory<ForwardShared<Config>>().unused);
   split_into_roles<Config, ForwardShared<Config>>(
       [&](auto& shared, int warp) ATOMATTN_INLINE { produce(args, maps, shared, warp); },
       [&](auto& shared, int warp) ATOMATTN_INLINE { consume(args, maps, shared, warp); });

@@ -39,7 +39,8 @@ CUTE_DEVICE void load_queries(const ForwardArgs& args, const CUtensorMap& map, R
 // Loads the tiles of K or V: by TMA, one box at a time, or by cp.async where pages are too small for boxes.
 //
 // A slot outside the request may hold NaN. That is harmless in K, whose scores are masked. In V it must become zeros,
-// since 0 * NaN is NaN, so there a box that the request only partly fills comes by cp.async too.
+// since 0 * NaN is NaN. Narrow atoms see to that in registers. For a wide one, a box that the request only partly fills
+// comes by cp.async too.
 //
 // wgmma cannot widen FP8 as it reads. So for a wide atom, this warp waits for each raw tile and widens it in place.
 template <class Config, bool kIsValues, class Tile, int kStages>
@@ -52,15 +53,19 @@ class CacheLoader {
       : args_(args), map_(map), shared_(shared), atoms_(shared.atoms.start()), tiles_(tiles) {}
 
   CUTE_DEVICE void run() {
-    if (args_.box_rows > 1) {
-      cute::prefetch_tma_descriptor(&map_);
-      for (; has_work(atoms_); atoms_.release()) load_boxes(atoms_.slot());
-    } else {
-      for (; has_work(atoms_); atoms_.release()) load_rows(atoms_.slot());
-    }
+    if (args_.box_rows > 1) cute::prefetch_tma_descriptor(&map_);
+    for (; has_work(atoms_); atoms_.release())
+      takes_boxes(atoms_.slot()) ? load_boxes(atoms_.slot()) : load_rows(atoms_.slot());
   }
 
  private:
+  // Where rows end inside a later panel, as at head size 96, TMA gets only 0.65 of the memory's bandwidth.
+  CUTE_DEVICE bool takes_boxes(const Atom& atom) const {
+    const int count = columns().count;
+    const bool is_ragged = args_.is_paged && count > kPanelColumns && count % kPanelColumns != 0;
+    return args_.box_rows > 1 && !(is_ragged && uniform(atom.is_narrow()));
+  }
+
   CUTE_DEVICE void load_rows(const Atom atom) {
     for_each_tile(atom, [&](int first_key, int rows, Barrier& landed) {
       Tile& tile = tiles_.wait_empty();
@@ -73,17 +78,15 @@ class CacheLoader {
   CUTE_DEVICE void load_boxes(const Atom& atom) {
     const int box = args_.box_rows;
     const Request request = atom.request;
-    const int data_begin = args_.is_paged ? atom.key_begin : 0, kv_head = atom.kv_head;
+    const int kv_head = atom.kv_head;
     const auto hint = atom.is_narrow() ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
-    // TMA itself writes zeros past the end of a tensor.
-    const bool ends_in_data = args_.is_paged || request.first_key + request.num_keys < args_.page_size;
-    const int data_end = ends_in_data ? request.num_keys : INT_MAX;
+    const Interval data = atom.is_narrow() ? Interval{0, INT_MAX} : keys_with_data(args_, atom);
 
     for_each_tile(atom, [&](int first_key, int rows, Barrier& landed) {
       // Lane i finds box i. One that lies wholly past the request gets page -1, which reads as zeros.
       const int row = lane_id() * box, key = first_key + row;
       const KeyPlace place = place_of_key<Config::kFeatures>(args_, request, row < rows ? key : request.num_keys);
-      const bool is_ragged = kIsValues && (key < data_begin || (key < data_end && key + box > data_end));
+      const bool is_ragged = kIsValues && (key < data.begin || (key < data.end && key + box > data.end));
       uint32_t whole = __ballot_sync(kAllLanes, row < rows && !is_ragged);
       uint32_t ragged = kIsValues ? __ballot_sync(kAllLanes, row < rows && is_ragged) : 0;
       const int bytes =

@@ -104,8 +104,8 @@ class WideGroup {
 
   CUTE_DEVICE void finish_part() {
     const RowStats stats[2] = {softmax_.total(0), softmax_.total(1)};
-    store_part_and_merge_if_last<Element, Config::kDv, Config::kMathRegisters>(args_, rings_.atoms.slot(), 16 * warp_,
-                                                                               RowsAsM::view(out_), stats);
+    store_part_and_merge<Element, Config::kDv>(args_, rings_.atoms.slot(), 16 * warp_, RowsAsM::view(out_), stats,
+                                               [&] { return is_last(rings_.atoms); });
     rings_.atoms.release();
   }
 

@@ -37,6 +37,15 @@ struct Barrier : cutlass::arch::ClusterTransactionBarrier {
                  : "memory");
   }
 
+  // The same, on behalf of several warps.
+  CUTE_DEVICE void arrive_as_warps(int count) const {
+    __syncwarp();
+    asm volatile("{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [%0], %1; }" ::"r"(
+                     cute::cast_smem_ptr_to_uint(this)),
+                 "r"(count)
+                 : "memory");
+  }
+
   // The same, for a warp that has asked TMA for this many bytes.
   CUTE_DEVICE void arrive_expecting(uint32_t bytes) const {
     __syncwarp();
@@ -59,9 +68,8 @@ struct RingBarriers {
   Barrier full[kStages], empty[kStages];
 
   CUTE_DEVICE void init(int reading_warps, int writing_warps = 1) {
-    if (lane_id() >= kStages) return;
-    full[lane_id()].init(writing_warps);
-    empty[lane_id()].init(reading_warps);
+    CUTE_UNROLL
+    for (int stage = 0; stage < kStages; ++stage) full[stage].init(writing_warps), empty[stage].init(reading_warps);
   }
 };
 
@@ -72,6 +80,7 @@ class Cursor {
   CUTE_DEVICE Cursor(Slot (&slots)[kStages], RingBarriers<kStages>& barriers) : slots_(slots), barriers_(&barriers) {}
 
   CUTE_DEVICE int stage() const { return stage_; }
+  CUTE_DEVICE int parity() const { return (stage_ + phase_ * kStages) % 2; }  // of the slots that it has passed
   CUTE_DEVICE Slot& slot() const { return slots_[stage_]; }
   CUTE_DEVICE Barrier& full() const { return barriers_->full[stage_]; }
 
@@ -89,6 +98,19 @@ class Cursor {
   CUTE_DEVICE void release() {
     barriers_->empty[stage_].arrive_as_warp();
     advance();
+  }
+
+  // The same, on behalf of several readers. The others `skip` the slot.
+  CUTE_DEVICE void release_for(int readers) {
+    barriers_->empty[stage_].arrive_as_warps(readers);
+    advance();
+  }
+
+  // A barrier only tells odd laps from even ones. So before its next wait, a reader that skips must learn that the
+  // skipped slots have been full.
+  CUTE_DEVICE void skip(unsigned slots) {
+    slots += stage_;
+    stage_ = slots % kStages, phase_ ^= slots / kStages % 2;
   }
 
   CUTE_DEVICE void advance() {

@@ -18,7 +18,7 @@ struct AtomRing {
 
   CUTE_DEVICE void init(int reading_warps) {
     barriers.init(reading_warps);
-    if (lane_id() == 0) chain_ending.init(1);
+    chain_ending.init(1);
   }
 
   CUTE_DEVICE Position start() { return {atoms, barriers}; }
@@ -32,6 +32,20 @@ struct AtomRing {
 
 // Waits for the next atom, and tells whether it is real.
 CUTE_DEVICE bool has_work(const AtomRing::Position& atoms) { return uniform(atoms.wait_full().num_rows) > 0; }
+
+// Whether the atom at this position is its CTA's last. That may wait for the draw.
+CUTE_DEVICE bool is_last(AtomRing::Position atoms) {
+  atoms.advance();
+  return !has_work(atoms);
+}
+
+// Starts to bring the CTA's first atom and the schedule into L1, while the barriers are set up.
+CUTE_DEVICE void prefetch_plan(const Walk& walk, int32_t& unused_shared) {
+  if (!walk.atoms || threadIdx.x / 4 != 8) return;
+  const void* record = threadIdx.x % 4 < 2 ? static_cast<const void*>(walk.atoms + blockIdx.x) : walk.schedule;
+  cute::SM80_CP_ASYNC_CACHEALWAYS<int32_t>::copy(static_cast<const int32_t*>(record)[threadIdx.x % 2 * 8],
+                                                 unused_shared);
+}
 
 // It reads the plan without waiting for the kernel before ours.
 class Scheduler {

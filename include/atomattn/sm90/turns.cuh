@@ -5,8 +5,8 @@
 
 namespace atomattn::sm90 {
 
-// Hardware barriers. Each math warpgroup has its own turn, from kFirstTurn on.
-enum NamedBarrier : int { kNarrowMeeting = 1, kFirstTurn };
+// Hardware barriers. Each math warpgroup has its own of the last three kinds.
+enum NamedBarrier : int { kNarrowMeeting = 1, kFirstTurn, kFirstSoloMeeting = 5, kFirstBaton = 7 };
 
 CUTE_DEVICE void sync_at(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
@@ -26,6 +26,18 @@ struct Turns {
   }
   CUTE_DEVICE void wait() const { sync_at(kFirstTurn + group, 256); }
   CUTE_DEVICE void pass() const { arrive_at(kFirstTurn + (group == kGroups - 1 ? 0 : group + 1), 256); }
+};
+
+// Of two warpgroups, one may read an atom's tiles while the other skips them. The reader then hands over a baton.
+struct Relay {
+  int group;
+  bool has_skipped = false;
+
+  CUTE_DEVICE void hand_over() const { arrive_at(kFirstBaton + (group ^ 1), 256); }
+  CUTE_DEVICE void catch_up() {
+    if (has_skipped) sync_at(kFirstBaton + group, 256);
+    has_skipped = false;
+  }
 };
 
 }  // namespace atomattn::sm90

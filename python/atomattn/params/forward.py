@@ -120,7 +120,8 @@ def _choose_splits(params: _C.ForwardParams, machine: Hardware, is_narrow: bool)
     def launch_us(splits: int) -> float:
         waves, rest = divmod(atoms * splits, machine.num_sm)
         tiles = -(-key_tiles // splits)
-        merge = splits * (1 / 16 if is_narrow else _C.WIDE_MERGE_COST)
+        # The parts of a single wave share their merges.
+        merge = splits * (1 / 16 if is_narrow or atoms * splits <= machine.num_sm else _C.WIDE_MERGE_COST)
         overhead = _C.WIDE_ATOM_COST + (splits > 1) * _C.WIDE_PART_COST + merge
 
         def wave_us(ctas: int) -> float:

@@ -15,7 +15,7 @@ class Hardware(NamedTuple):
     bytes_per_us: float
     l2_bytes: int
     sm_flops_per_us: float = 5.2e6
-    sm_bytes_per_us: float = 65e3
+    sm_bytes_per_us: float = 48e3
 
     @property
     def arch(self) -> int:
