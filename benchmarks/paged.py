@@ -11,6 +11,7 @@ import dataclasses
 import statistics
 import sys
 
+import chart
 import torch
 from command import make_parser, start, table_row
 from contenders import ATOMATTN, PEERS, PagedContender
@@ -58,6 +59,7 @@ def result_cells(workload: Workload, times: Times, contenders: list[PagedContend
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--page-size", type=int, help="replaces every workload's page size")
+    chart.add_options(parser)
     args = parser.parse_args()
     workloads = [
         dataclasses.replace(workload, page_size=args.page_size or workload.page_size)
@@ -70,6 +72,11 @@ def main() -> None:
         results.append(race(workload, contenders))
         tqdm.write(table_row(workload.name, result_cells(workload, results[-1], contenders)))
 
+    rows = [
+        chart.Row(workload.name, workload.flops, workload.bytes, {who.name: us for who, us in times.items() if us})
+        for workload, times in zip(workloads, results, strict=True)
+    ]
+    chart.draw(args, f"Serving on an {torch.cuda.get_device_name()}", rows)
     if ratios := list(filter(None, map(ratio, results))):
         print(f"Geometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}")
     if any(times[ATOMATTN] is None for times in results):

@@ -101,6 +101,7 @@ WORKLOADS = [
     Workload("decode/one-128k", [(1, 131_072)]),
     Workload("decode/no-gqa", decodes(16, 2000), heads_kv=32),
     Workload("decode/group-7", decodes(64, 2000), heads_q=28, heads_kv=4),
+    Workload("decode/head-96", decodes(64, 1000), head_dim=96),
     Workload("decode/head-256", decodes(32, 1000), heads_q=16, head_dim=256),
     Workload("decode/speculative", decodes(64, 1000, new_tokens=4)),
     Workload("small/one-request", [(1, 1024)]),
@@ -114,6 +115,8 @@ WORKLOADS = [
     sharing("shared/samples", 128, (512, 128), (2048, 8)),
     Workload("prefill/chat", prompts(8, 1000)),
     Workload("prefill/one-8k", [(8192, 8192)]),
+    Workload("prefill/page-1", prompts(8, 1000), page_size=1),
     Workload("prefill/page-256", prompts(8, 2000), page_size=256),
+    Workload("prefill/64-after-8k", [(64, 8192)]),
     Workload("prefill/chunk-after-32k", [(2048, 34_816)]),
 ]
