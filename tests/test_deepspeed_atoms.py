@@ -144,3 +144,15 @@ def test_built_atoms_with_three_dimensional_q(device):
     out = torch.full_like(batch.q, math.nan)
     assert atomattn.flash_attn_by_atoms(out, *batch.tensors, atoms, 128**-0.5, True) is None
     batch.check(out)
+
+
+def test_a_kept_plan_follows_atoms_that_change(device):
+    batch = make_batch(REQUESTS, device)
+    fields = cut_into_atoms(batch)
+    atoms = pack(fields, device)
+    first = attend(batch, atoms)
+    assert torch.equal(attend(batch, atoms), first)
+
+    pages, start, q_len, *_ = fields[0]
+    atoms[0] = pack([(pages, start, q_len, 0, 0, 0, UNINITIALISED)], device)[0]
+    without_request(batch, 0).check(attend(batch, atoms))

@@ -1,6 +1,7 @@
 """DeepSpeed's blocked attention call, and a builder of its atoms."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -24,8 +25,11 @@ def flash_attn_by_atoms(
         _split_heads("q", q, checks.head_size("k's head size", head_dim)),
         _split_heads("out", out, checks.head_size("v's head size", head_dim_v)),
     )
-    attend = torch.ops.atomattn.flash_attn_by_atoms if tracing.is_traced(q) else _attend
-    attend(out, q, k, v, atoms, softmax_scale, checks.flag("is_causal", is_causal))
+    arguments = out, q, k, v, atoms, softmax_scale, checks.flag("is_causal", is_causal)
+    if tracing.is_traced(q):
+        torch.ops.atomattn.flash_attn_by_atoms(*arguments)
+    else:
+        _attend(lambda spec, device: _kept(spec, device, planning.queue_of(q)), *arguments)
 
 
 def build_atoms(
@@ -91,15 +95,48 @@ def _launches(causal: bool, out: Tensor, q: Tensor, k: Tensor, v: Tensor, atoms:
     return spec, prepare(spec, q, k, v, out)
 
 
+class _Planner:
+    """A model's layers pass the same atoms, and the GPU keeps a plan for as long as they stay the same."""
+
+    def __init__(self, spec: PlanSpec, device: torch.device) -> None:
+        self._spec, self._workspace, self._has_plan = spec, planning.new_workspace(spec, device), False
+
+    def plan(self, atoms: Tensor) -> Tensor:
+        """Returns the workspace."""
+        if not atoms.is_contiguous() or atoms.data_ptr() % 8:
+            atoms = atoms.clone(memory_format=torch.contiguous_format)
+        batch = deepspeed_batch(atoms)
+        batch.may_repeat = self._has_plan
+        planning.fill(self._spec, self._workspace, batch)
+        self._has_plan = True
+        return self._workspace
+
+
+# Each holds a plan's scratch memory.
+@functools.lru_cache(maxsize=2)
+def _kept(spec: PlanSpec, device: torch.device, _queue: tuple[int, ...]) -> _Planner:
+    return _Planner(spec, device)
+
+
+def _attend(
+    planner_for: Callable[[PlanSpec, torch.device], _Planner],
+    out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    atoms: Tensor,
+    scale: float,
+    causal: bool,
+) -> None:
+    spec, launch = _launches(causal, out, q, k, v, atoms)
+    scoring = Scoring(checks.scale("softmax_scale", scale, q.shape[2]))
+    launch(q, k, v, out, None, planner_for(spec, q.device).plan(atoms), scoring)
+    torch.autograd.graph.increment_version(out)
+
+
 @tracing.op(
     "flash_attn_by_atoms(Tensor(a!) out, Tensor q, Tensor k, Tensor v, Tensor atoms, float scale, bool causal) -> ()"
 )
-def _attend(out: Tensor, q: Tensor, k: Tensor, v: Tensor, atoms: Tensor, scale: float, causal: bool) -> None:
-    spec, launch = _launches(causal, out, q, k, v, atoms)
-    scoring = Scoring(checks.scale("softmax_scale", scale, q.shape[2]))
-    if not atoms.is_contiguous() or atoms.data_ptr() % 8:
-        atoms = atoms.clone(memory_format=torch.contiguous_format)
-    workspace = planning.new_workspace(spec, q.device)
-    planning.fill(spec, workspace, deepspeed_batch(atoms))
-    launch(q, k, v, out, None, workspace, scoring)
-    torch.autograd.graph.increment_version(out)
+def _attend_traced(out: Tensor, q: Tensor, k: Tensor, v: Tensor, atoms: Tensor, scale: float, causal: bool) -> None:
+    # Nothing is kept: the compiler's own CUDA graphs raise if anything but their results outlives them in their memory.
+    _attend(_Planner, out, q, k, v, atoms, scale, causal)

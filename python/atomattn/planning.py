@@ -1,6 +1,7 @@
 """Running the planner. A plan is a spec and one workspace, which lies on the GPU unless the backend is torch."""
 
 import functools
+import threading
 
 import torch
 from torch import Tensor
@@ -60,6 +61,17 @@ def run(params: _C.PlanParams, batch: _C.Batch, device: int) -> None:
         _C.plan_on_host(params, batch)
     else:
         _C.plan_on_device(params, batch, device, torch._C._cuda_getCurrentRawStream(device))
+
+
+def queue_of(tensor: Tensor) -> tuple[int, ...]:
+    """Calls with the same result run one after another, so they can share a plan.
+
+    Each capture has plans of its own: they lie in the graph's memory, which others may use between its replays.
+    """
+    if (device := tensor.get_device()) < 0:
+        return (threading.get_ident(),)
+    stream = torch._C._cuda_getCurrentRawStream(device)
+    return threading.get_ident(), stream, _C.capture_id(device, stream)
 
 
 def read_chains(spec: PlanSpec, workspace: Tensor) -> list[list[_C.Atom]]:

@@ -1,17 +1,17 @@
 """The cache call behind both of FlashAttention's dialects: append the new tokens, then attend to the cache."""
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from atomattn import _C, checks, layouts, tracing
+from atomattn import checks, layouts, tracing
 from atomattn.compat import slots
 from atomattn.compat.cache_arguments import NewTokens, Planning, Requests, Scores, check_tensors
 from atomattn.compat.cache_steps import Appender, Attender
+from atomattn.planning import queue_of
 from atomattn.scoring import check_scoring, with_scales
 
 
@@ -35,7 +35,7 @@ def attend(
         result, lse = op(q, k_cache, v_cache, *requests, *planning, *scores, *(new or ()))
     else:
         target = None if requests.cu_seqlens_q is None else out
-        call = _kept(_call_maker(q, k_cache, v_cache, out, requests, new, planning), _queue(q))
+        call = _kept(_call_maker(q, k_cache, v_cache, out, requests, new, planning), queue_of(q))
         result, lse = call(q, k_cache, v_cache, requests, new, scores, target, with_lse)
     return result if out is None or out is result else out.copy_(result), lse
 
@@ -127,17 +127,6 @@ def _maker_for(
 @functools.lru_cache(maxsize=4)
 def _kept(make: Callable[[], _Call], _queue: tuple[int, ...]) -> _Call:
     return make()
-
-
-def _queue(q: Tensor) -> tuple[int, ...]:
-    """Calls with the same result run one after another, so they can share a plan.
-
-    Each capture has plans of its own: they lie in the graph's memory, which others may use between its replays.
-    """
-    if (device := q.get_device()) < 0:
-        return (threading.get_ident(),)
-    stream = torch._C._cuda_getCurrentRawStream(device)
-    return threading.get_ident(), stream, _C.capture_id(device, stream)
 
 
 def _equal_lengths(q: Tensor, k_cache: Tensor, requests: Requests, new: NewTokens | None) -> Tensor:
