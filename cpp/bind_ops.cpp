@@ -6,6 +6,7 @@
 
 #include "bind.h"
 #include "ops.h"
+#include "tensors.h"
 
 namespace atomattn {
 namespace {
@@ -98,6 +99,25 @@ void bind_merge(pybind11::module_& module) {
 #endif
 }
 
+void bind_sum(pybind11::module_& module) {
+  auto gradient = bind_struct<SplitGradient>(module, "SplitGradient");
+  ATOMATTN_FIELD(gradient, size);
+  ATOMATTN_FIELD(gradient, head_stride);
+  ATOMATTN_FIELD(gradient, num_parts);
+
+  auto params = bind_struct<SumParams>(module, "SumParams");
+  ATOMATTN_FIELD(params, gradients);
+  ATOMATTN_FIELD(params, is_bf16);
+
+#ifdef ATOMATTN_ARCHS
+  module.def("sum_parts", [](SumParams params, const pybind11::tuple& tensors, int device, uintptr_t stream) {
+    auto& [q, k, v] = params.gradients;
+    point_at(tensors, q.parts, k.parts, v.parts, q.total, k.total, v.total);
+    launch_sum_parts(params, device, stream);
+  });
+#endif
+}
+
 }  // namespace
 
 void bind_ops(pybind11::module_& module) {
@@ -109,6 +129,7 @@ void bind_ops(pybind11::module_& module) {
       .value("float8_e5m2", ElementType::float8_e5m2);
   bind_append(module);
   bind_merge(module);
+  bind_sum(module);
 }
 
 }  // namespace atomattn

@@ -3,6 +3,7 @@
 #include "atomattn/ops/append.cuh"
 #include "atomattn/ops/append_converted.cuh"
 #include "atomattn/ops/merge.cuh"
+#include "atomattn/ops/sum_parts.cuh"
 #include "ops.h"
 
 namespace atomattn {
@@ -43,6 +44,14 @@ void launch_merge(const MergeParams& params, int device, uintptr_t stream) {
   const Destination on(device, stream);
   wide ? launch_flat<merge_kernel<kWidePack>>(elements / kWidePack, params, on)
        : launch_flat<merge_kernel<1>>(elements, params, on);
+}
+
+void launch_sum_parts(const SumParams& params, int device, uintptr_t stream) {
+  const auto& [q, k, v] = params.gradients;
+  const int64_t packs = std::max({q.size, k.size, v.size}) / kWidePack;
+  const Destination on(device, stream);
+  params.is_bf16 ? launch_flat<sum_parts_kernel<__nv_bfloat16>>(packs, params, on)
+                 : launch_flat<sum_parts_kernel<__half>>(packs, params, on);
 }
 
 }  // namespace atomattn

@@ -59,4 +59,17 @@ struct MergeParams {
   int num_parts, d;
 };
 
+// Two aligned tensors without gaps, laid out alike, but that `parts` has num_parts heads for each of `total`.
+struct SplitGradient {
+  const void* parts;
+  void* total;
+  int64_t size, head_stride;  // the size is that of `total`, or 0 if there is nothing to add up
+  int num_parts;
+};
+
+struct SumParams {
+  std::array<SplitGradient, 3> gradients;
+  bool is_bf16;
+};
+
 }  // namespace atomattn

@@ -11,6 +11,7 @@ from atomattn import _C, layouts, planning
 from atomattn.backends import Attend, Differentiate, Offsets, RunPlan, Scoring, choose
 from atomattn.params import Band, PlanSpec, backward_params, dense_params, forward_params, head_tensor, packed_batch
 from atomattn.params.hardware import hardware
+from atomattn.params.ops import sum_params
 from atomattn.params.plan import packed_spec
 from atomattn.params.variants import mask_params, packed_mask_bytes, variant_params
 from atomattn.params.walk import STAND_IN_ADDRESS
@@ -111,7 +112,8 @@ def prepare_backward(
     parts = [layouts.following(x, heads_times=count) for x, count in zip((q, k, v), splits, strict=True)]
     params.grad_q, params.grad_k, params.grad_v = map(head_tensor, parts)
     new_dq, new_dk, new_dv = (layouts.allocator(x, q.device) for x in parts)
-    sums = list(map(_summer, (q, k, v), splits)) if max(splits) > 1 else None
+    sums = sum_params(parts, splits) if max(splits) > 1 else None
+    totals = [layouts.allocator(layouts.following(x), q.device) for x in (q, k, v)]
     new_workspace, run = _workspace_allocator(size, q.device), _C.launcher(params, hardware(q.device).arch, device)
     plans = [(plan, plan.workspace - STAND_IN_ADDRESS) for plan in (key_plan, query_plan) if plan is not None]
 
@@ -130,7 +132,9 @@ def prepare_backward(
             del arguments, dq, dk, dv, workspace
             return _on_copies(prepare, tensors, lse, grad_lse, offsets, scoring)
         if sums is not None:
-            dq, dk, dv = sums[0](dq), sums[1](dk), sums[2](dv)
+            parts = dq, dk, dv
+            dq, dk, dv = [new() if count > 1 else x for x, count, new in zip(parts, splits, totals, strict=True)]
+            _C.sum_parts(sums, (*parts, dq, dk, dv), device, stream)
         if not scoring.needs_deltas:
             return dq, dk, dv, None
         deltas = workspace[params.dsoftmax_sum - STAND_IN_ADDRESS :][: lse.nbytes]
@@ -202,9 +206,3 @@ def _laid_out_like(model: Tensor, gradient: Tensor) -> Tensor:
 
 def _workspace_allocator(size: int, device: torch.device) -> Callable[[], Tensor]:
     return layouts.allocator(torch.empty(size, dtype=torch.uint8, device="meta"), device)
-
-
-def _summer(model: Tensor, count: int) -> Callable[[Tensor], Tensor]:
-    """What adds up a gradient that has this many parts for each head."""
-    new_total, sizes = layouts.allocator(layouts.following(model), model.device), (model.shape[1], count)
-    return lambda parts: parts if count == 1 else torch.sum(torch.unflatten(parts, 1, sizes), 2, out=new_total())

@@ -1,4 +1,4 @@
-"""Builders of the structs that the append and merge kernels take. They trust their arguments."""
+"""Builders of the structs that the small kernels take. They trust their arguments."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -71,6 +71,16 @@ def _cache_write(new: Tensor, cache: Tensor) -> _C.CacheWrite:
     side.cache_ptr, side.cache_strides = cache.data_ptr(), cache.stride()
     side.d, side.scale = cache.shape[3], cache_scale(1.0)
     return side
+
+
+def sum_params(parts: Sequence[Tensor], counts: Sequence[int]) -> _C.SumParams:
+    """The params for adding up dq, dk and dv, whose heads have these numbers of parts."""
+    params, gradients = _C.SumParams(), [_C.SplitGradient() for _ in parts]
+    for gradient, tensor, count in zip(gradients, parts, counts, strict=True):
+        gradient.size = tensor.numel() // count if count > 1 else 0
+        gradient.head_stride, gradient.num_parts = tensor.stride(1), count
+    params.gradients, params.is_bf16 = gradients, parts[0].dtype == torch.bfloat16
+    return params
 
 
 def merge_params(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor, lse: Tensor) -> _C.MergeParams:
