@@ -31,36 +31,77 @@ struct OwnRow {
   }
 };
 
+// A query's base-2 LSE and its D, which kLanes neighbouring lanes find together. Loading is a step of its own, so that
+// several rows can share its latency.
+template <class Element, int kDv, int kLanes>
+class QueryRow {
+ public:
+  using Eight = cutlass::AlignedArray<Element, 8>;
+
+  CUTE_DEVICE QueryRow(const BackwardParams& params, int batch, int token, int head)
+      : index_(query_index(params, batch, token, head)),
+        lse_(params.softmax_lse_ptr[index_]),
+        grad_lse_(params.grad_lse_ptr ? params.grad_lse_ptr[index_] : 0.f) {
+    const Element* out = row_of<Element>(params.o, batch, token, head);
+    CUTE_UNROLL
+    for (int i = 0; i < kPieces; ++i) out_[i] = load(params, out, column(i));
+  }
+
+  // Past its end, the row's last columns stand in.
+  static CUTE_DEVICE Eight load(const BackwardParams& params, const Element* row, int column) {
+    return *reinterpret_cast<const Eight*>(row + min(column, params.dv - 8));
+  }
+
+  // Stores both, and returns them. `grad_o_at(column)` gives eight of the row's dO, or zeros past its end.
+  template <class GradOAt>
+  CUTE_DEVICE float2 finish(const BackwardParams& params, GradOAt grad_o_at) const {
+    float sums[2] = {};
+    CUTE_UNROLL
+    for (int i = 0; i < kPieces; ++i) {
+      const Eight gradient = grad_o_at(column(i));
+      CUTE_UNROLL
+      for (int j = 0; j < 8; ++j) sums[j % 2] = fmaf(float(out_[i][j]), float(gradient[j]), sums[j % 2]);
+    }
+    float delta = sums[0] + sums[1];
+    CUTE_UNROLL
+    for (int bit = 1; bit < kLanes; bit *= 2) delta += __shfl_xor_sync(kAllLanes, delta, bit);
+
+    // A row without keys has no gradient, whatever arrives for its LSE.
+    const float2 found = isinf(lse_) ? float2{INFINITY, 0.f} : float2{lse_ * float(M_LOG2E), delta - grad_lse_};
+    if (lane_id() % kLanes == 0) params.softmax_lse_log2_ptr[index_] = found.x, params.dsoftmax_sum[index_] = found.y;
+    return found;
+  }
+
+ private:
+  static constexpr int kPieces = kDv / 8 / kLanes;
+
+  static CUTE_DEVICE int column(int piece) { return 8 * (piece * kLanes + threadIdx.x % kLanes); }
+
+  int64_t index_;
+  float lse_, grad_lse_;
+  Eight out_[kPieces];
+};
+
+// The same for a row whose dO is in global memory too.
+template <class Element, int kDv>
+CUTE_DEVICE void prepare_row(const BackwardParams& params, int batch, int token, int head) {
+  using Row = QueryRow<Element, kDv, 8>;
+  const Element* grad_o = row_of<Element>(params.grad_o, batch, token, head);
+  Row(params, batch, token, head).finish(params, [&](int column) {
+    const typename Row::Eight loaded = Row::load(params, grad_o, column);
+    const uint4 bits = column < params.dv ? reinterpret_cast<const uint4&>(loaded) : uint4{};
+    return reinterpret_cast<const typename Row::Eight&>(bits);
+  });
+}
+
 // Computes D and the base-2 LSE, and zeroes what the main kernels add to.
 template <class Element, int kDv, class Sum>
 static __global__ void __launch_bounds__(kRowThreads)
     prepare_backward_kernel(const __grid_constant__ BackwardParams params) {
-  using Eight = cutlass::AlignedArray<Element, 8>;
   const OwnRow own(params);
   if (blockIdx.x == 0 && threadIdx.x < kBackwardCounters) params.counters[threadIdx.x] = 0;
-  const bool exists = own.token < params.seqlen_q;
-
-  float delta = 0;
-  CUTE_UNROLL
-  for (int panel = 0; panel < kDv / 64; ++panel) {
-    const int eight = 8 * panel + own.lane;
-    if (!exists || 8 * eight >= params.dv) continue;
-    const Eight out = reinterpret_cast<const Eight*>(own.in<Element>(params.o))[eight];
-    const Eight gradient = reinterpret_cast<const Eight*>(own.in<Element>(params.grad_o))[eight];
-    CUTE_UNROLL
-    for (int i = 0; i < 8; ++i) delta = fmaf(float(out[i]), float(gradient[i]), delta);
-  }
-  CUTE_UNROLL
-  for (int bit = 1; bit < 8; bit *= 2) delta += __shfl_xor_sync(kAllLanes, delta, bit);
-  if (!exists) return;
-
-  if (own.lane == 0) {
-    // A row without keys has no gradient, whatever arrives for its LSE.
-    const int64_t index = query_index(params, own.batch, own.token, own.head);
-    const float lse = params.softmax_lse_ptr[index];
-    params.softmax_lse_log2_ptr[index] = isinf(lse) ? INFINITY : lse * float(M_LOG2E);
-    params.dsoftmax_sum[index] = isinf(lse) ? 0.f : delta - (params.grad_lse_ptr ? params.grad_lse_ptr[index] : 0.f);
-  }
+  prepare_row<Element, kDv>(params, own.batch, min(own.token, params.seqlen_q - 1), own.head);
+  if (own.token >= params.seqlen_q) return;
   for (int panel = 0; params.dq_accum_ptr && panel < params.d_rounded / 64; ++panel) {
     float4* sum = Sum::row(params, own.batch, own.token, own.head, panel);
     sum[own.lane * Sum::kSlotStride] = sum[(own.lane + 8) * Sum::kSlotStride] = {};

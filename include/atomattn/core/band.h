@@ -58,16 +58,17 @@ struct TreeBits {
   ATOMATTN_HD static bool holds(uint32_t word, int node) { return word >> (node & 31) & 1; }
 };
 
-// The keys of an atom that one of its tokens sees. A plan may know them better than the band does.
+// The keys of an atom that one of its tokens sees, in a plan that has an interval for each token.
+ATOMATTN_HD Interval own_keys(const Walk& walk, const Atom& atom, int token) {
+  const Interval own = walk.token_keys[atom.request.first_token + token];
+  return Interval{atom.key_begin, atom.key_end}.clip(own.begin, own.end);
+}
+
+// The same for any atom.
 ATOMATTN_HD Interval visible_keys(const Walk& walk, const Atom& atom, int token) {
   Interval keys = Band::of(walk).visible(atom, token);
-  if (__builtin_expect(atom.is_shared() | (walk.token_keys && !walk.is_mirrored), false)) {
-    keys = {atom.key_begin, atom.key_end};
-    if (!atom.is_shared()) {
-      const Interval own = walk.token_keys[atom.request.first_token + token];
-      keys = keys.clip(own.begin, own.end);
-    }
-  }
+  if (__builtin_expect(atom.is_shared() | (walk.token_keys && !walk.is_mirrored), false))
+    keys = atom.is_shared() ? Interval{atom.key_begin, atom.key_end} : own_keys(walk, atom, token);
   return keys;
 }
 

@@ -25,6 +25,16 @@ void with_features(Features needed, Launch launch) {
   launch(cute::C<Features::all>{});
 }
 
+// The same, and also gives the most columns that its products take. Plain calls have kernels for heads of up to 96,
+// whose tiles are those of 128.
+template <int kD, bool kMayTrim = true, class Launch>
+void with_variant(Features needed, int columns, Launch launch) {
+  if constexpr (kD == 128 && kMayTrim) {
+    if (needed == Features::none && columns <= 96) return launch(cute::C<Features::none>{}, Int<96>{});
+  }
+  with_features<kD>(needed, [&](auto features) { launch(features, Int<kD>{}); });
+}
+
 // Whether a kernel with these features has to do more than apply the band.
 template <Features kFeatures>
 CUTE_DEVICE bool goes_beyond_band(const ScoreRule& rule) {
@@ -38,6 +48,19 @@ CUTE_DEVICE ListedKey look_up(const ScoreRule& rule, const Request& request, int
   // Any of the next 16 keys will do. For a uniform division behind a test, ptxas holds two registers for good.
   const int key = listed_key + (kFeatures == Features::all ? lane_id() % 16 : 0);
   return {listed_key, is_listed ? uniform(rule.lists.entry_of(request, key)) : 0};
+}
+
+// A kernel for boolean masks has the registers to load a partial tile's bits as well, while the products run.
+template <Features kFeatures, int kKeys, class Identify>
+CUTE_DEVICE ListedKey look_up_with_bits(const ScoreRule& rule, const Request& request, int listed_key,
+                                        Identify identify) {
+  ListedKey tile = look_up<kFeatures>(rule, request, listed_key);
+  tile.has_bits = kFeatures == Features::boolean_mask;
+  if (tile.has_bits && tile.entry & kHidden) {
+    CUTE_UNROLL
+    for (int r = 0; r < 2; ++r) reread(rule).load_bits<kKeys>(tile.bits[r], identify(r), tile.place());
+  }
+  return tile;
 }
 
 }  // namespace atomattn

@@ -77,7 +77,10 @@ struct Scores {
       }
       if (__builtin_expect(tile.entry & kHidden, false)) {
         CUTE_UNROLL
-        for (int r = 0; r < 2; ++r) reread(rule).hide_masked<View>(scores(r, _), identify(r), first_key);
+        for (int r = 0; r < 2; ++r) {
+          if (!tile.has_bits) reread(rule).load_bits<kKeys>(tile.bits[r], identify(r), first_key);
+          hide_by_bits<View>(scores(r, _), first_key, tile.bits[r]);
+        }
       }
       if (!__any_sync(kAllLanes, cuts(first_key, kKeys))) return first_key;
     }

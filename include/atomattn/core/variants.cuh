@@ -11,18 +11,20 @@
 
 namespace atomattn {
 
-// Sets to -inf the columns whose bits are clear. The row starts at `first_bit`, a multiple of kAlignment, and
-// `word_at(i)` gives the bits from 32 i on.
-template <class View, int kAlignment, class Row, class WordAt>
-CUTE_DEVICE void hide_by_bits(Row&& row, int first_bit, WordAt word_at) {
-  constexpr int kBits = decltype(size(row))::value / View::kRun * 8;
-  constexpr int kWords = divide_up(kBits + 32 - kAlignment, 32);
-  uint32_t words[kWords + 1] = {};
+// Tiles start at multiples of their width, so some start in the middle of a word.
+template <int kKeys>
+inline constexpr int kWordsOfTile = divide_up(kKeys % 32 ? kKeys + 16 : kKeys, 32);
+
+// Sets to -inf the columns whose bits are clear. The row starts at `first_bit`.
+template <class View, class Row>
+CUTE_DEVICE void hide_by_bits(Row&& row, int first_bit, const RowBits& bits) {
+  constexpr int kKeys = decltype(size(row))::value / View::kRun * 8, kWords = kWordsOfTile<kKeys>;
+  uint32_t words[kWords];
   CUTE_UNROLL
-  for (int i = 0; i < kWords; ++i) words[i] = word_at((first_bit >> 5) + i);
-  CUTE_UNROLL
-  for (int i = 0; i < kWords; ++i)
-    words[i] = __funnelshift_r(words[i], words[i + 1], kAlignment < 32 ? first_bit : 0) >> View::first_column();
+  for (int i = 0; i < kWords; ++i) {
+    words[i] =
+        __funnelshift_r(bits[i], i + 1 < kWords ? bits[i + 1] : 0, kKeys % 32 ? first_bit : 0) >> View::first_column();
+  }
   CUTE_UNROLL
   for (int column = 0; column < size(row); ++column) {
     const int bit = View::offset_of_column(column);
@@ -90,11 +92,11 @@ struct ScoreRule {
         products);
   }
 
-  template <class View, class Row>
-  CUTE_DEVICE void hide_masked(Row&& row, const RowIdentity& who, int first_key) const {
-    constexpr int kAlignment = decltype(size(row))::value / View::kRun % 4 ? 16 : 32;
+  template <int kKeys>
+  CUTE_DEVICE void load_bits(RowBits& bits, const RowIdentity& who, int first_key) const {
     const int64_t plane = mask.plane(who.batch, who.head);
-    hide_by_bits<View, kAlignment>(row, first_key, [&](int block) { return mask.word(plane, who.token, block); });
+    CUTE_UNROLL
+    for (int i = 0; i < kWordsOfTile<kKeys>; ++i) bits[i] = mask.word(plane, who.token, (first_key >> 5) + i);
   }
 
  private:

@@ -9,10 +9,14 @@
 
 namespace atomattn {
 
-// A tile's first key as its atom counts it, and its entry if that has been looked up already.
+// The words that hold a row's bits of a tile.
+using RowBits = uint32_t[4];
+
+// A tile's first key as its atom counts it, and its entry and a thread's bits if those have been looked up already.
 struct ListedKey {
   int key, entry;
-  bool has_entry;
+  bool has_entry, has_bits = false;
+  RowBits bits[2];
 
   CUTE_DEVICE ListedKey(int key) : key(key), entry(0), has_entry(false) {}
   CUTE_DEVICE ListedKey(int key, int entry) : key(key), entry(entry), has_entry(true) {}

@@ -25,6 +25,7 @@ class BackwardWarp {
     CUTE_UNROLL
     for (int m = 0; m < kBlocks; ++m) {
       own_[m].begin(args_, atom_, first_row() + 16 * m);
+      own_[m].clear_gradients();
       own_[m].load_own_stats(args_, atom_, first_row() + 16 * m);
       if (member() == 0 && lane_id() % 4 == 0) kept_scores(m) = own_[m].scores;
     }

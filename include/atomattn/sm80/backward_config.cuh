@@ -5,7 +5,7 @@
 // Then each adds up its share of the gradients' columns.
 #pragma once
 
-#include "atomattn/core/backward_pass.cuh"
+#include "atomattn/core/own_rows.cuh"
 #include "atomattn/sm80/cta.cuh"
 
 namespace atomattn::sm80 {

@@ -1,6 +1,7 @@
 // The backward kernel for Ampere and Ada, and its launch.
 #pragma once
 
+#include "atomattn/core/backward_launches.cuh"
 #include "atomattn/sm80/backward_atom.cuh"
 
 namespace atomattn::sm80 {

@@ -1,46 +1,56 @@
 // The backward kernel's shape. A CTA owns 128 rows, 64 for each math warpgroup.
 #pragma once
 
-#include "atomattn/core/backward_pass.cuh"
+#include "atomattn/core/own_rows.cuh"
 #include "atomattn/sm90/scheduler.cuh"
-#include "atomattn/sm90/tma.cuh"
+#include "atomattn/sm90/sequence.cuh"
 
 namespace atomattn::sm90 {
 
-template <class Element, int kD, int kDv, int kGradients, Features kFeatures_>
-struct BackwardConfig : BackwardPass<Element, kD, kDv, kGradients> {
-  using Pass = BackwardPass<Element, kD, kDv, kGradients>;
+template <class Element, int kD, int kDv, int kGradients, Features kFeatures_, int kMostColumns>
+struct BackwardConfig : BackwardPass<Element, kD, kDv, kGradients, kMostColumns> {
+  using Pass = BackwardPass<Element, kD, kDv, kGradients, kMostColumns>;
   using Pass::kHasScoreGradients, Pass::kHasValueGradients, Pass::kAddsQueryGradients;
   static constexpr Features kFeatures = kFeatures_;
+  static constexpr bool kFindsDeltas = !Pass::kOwnsKeys, kHasTwoResults = kHasScoreGradients && kHasValueGradients;
 
   // Large heads leave registers for 48 streamed rows with two gradients, and shared memory for 48 with two operands.
-  static constexpr bool kIsTight =
-      kD == 256 ? kHasScoreGradients : kD == 192 && kHasScoreGradients && kHasValueGradients;
+  static constexpr bool kIsTight = kD == 256 ? kHasScoreGradients : kD == 192 && kHasTwoResults;
   static constexpr int kRows = backward_tile(90, kD, kDv).rows,
                        kStreamed = kIsTight ? 48 : backward_tile(90, kD, kDv).keys;
 
   static constexpr int kMathWarps = kRows / 16, kLoadingWarps = 3, kThreads = 128 + 32 * kMathWarps;
-  static constexpr int kProducerRegisters = 24, kMathRegisters = 240;
+  static constexpr int kMathRegisters = Pass::kOwnsKeys ? 240 : 232, kProducerRegisters = 504 - 2 * kMathRegisters;
 
-  // A second stage of owned rows hides their load, which matters on short sequences.
-  static constexpr int kOwnStages = kD <= 128 && !kAddsQueryGradients ? 2 : 1;
+  // With several stages of owned rows, the products go on from one atom into the next.
+  static constexpr int kOwnStages = kD > 128 || kAddsQueryGradients ? 1 : kD == 128 ? 2 : 3;
   static constexpr int kScoreStages = kD == 256 ? 2 : 3;
   static constexpr int kGradientStages = (kD == 64 && kAddsQueryGradients) || (kDv > 128 && kHasScoreGradients) ? 2 : 3;
 
+  // Unless the pass is fused, an operand's tile holds its gradient in the end, for TMA to store. dV alone takes K's.
   struct OneOperand {
     SharedTile<Element, kRows, kD> for_scores;
+    CUTE_DEVICE auto& last() { return for_scores; }
   };
   struct TwoOperands : OneOperand {
     SharedTile<Element, kRows, kDv> for_gradients;
+    CUTE_DEVICE auto& last() { return for_gradients; }
   };
   using Owned = std::conditional_t<kHasScoreGradients, TwoOperands, OneOperand>;
   using ScoreTile = SharedTile<Element, kStreamed, kD>;
   using GradientTile = SharedTile<Element, kStreamed, kDv>;
 };
 
-// For Sequence::load.
+// For a Sequence.
 struct BackwardMaps {
   CUtensorMap own_for_scores, own_for_gradients, for_scores, for_gradients;
+  CUtensorMap first_result, second_result;
+};
+
+// Where the gradients of some owned rows go.
+struct ResultPlace {
+  Sequence sequence;
+  int row, head;
 };
 
 // What an owner of keys needs to add up grad_q. dS goes through shared memory, since each warpgroup's part of grad_q
@@ -63,6 +73,7 @@ struct BackwardShared {
   alignas(16)
       QueryStats<Config::kStreamed> stats[Config::kOwnsKeys ? Config::kGradientStages : 1];  // they come with dO
 
+  ResultPlace results[Config::kOwnStages];
   AtomRing atoms;
   RingBarriers<Config::kOwnStages> own_barriers;
   RingBarriers<Config::kScoreStages> score_barriers;
@@ -74,7 +85,7 @@ struct BackwardShared {
     own_barriers.init(Config::kMathWarps);
     score_barriers.init(Config::kMathWarps);
     gradient_barriers.init(Config::kMathWarps);
-    score_gradient_barriers.init(Config::kMathWarps, Config::kMathWarps);
+    score_gradient_barriers.init(Config::kMathWarps);
     cutlass::arch::fence_barrier_init();
   }
 

@@ -1,6 +1,7 @@
 // The backward kernel for Hopper, and its launch.
 #pragma once
 
+#include "atomattn/core/backward_launches.cuh"
 #include "atomattn/sm90/backward_math.cuh"
 #include "atomattn/sm90/backward_producer.cuh"
 #include "atomattn/sm90/roles.cuh"
@@ -25,8 +26,10 @@ struct backward_launcher {
 
   template <int kGradients>
   static void launch_pass(const BackwardArgs& p, const Destination& on) {
-    with_features<kD>(features_of(p.rule, p.walk), [&](auto features) {
-      launch_config<BackwardConfig<Element, kD, kDv, kGradients, decltype(features)::value>>(p, on);
+    constexpr bool kMayTrim = kGradients != (kGradQ | kGradK | kGradV);
+    with_variant<kD, kMayTrim>(features_of(p.rule, p.walk), greater(p.d, p.dv), [&](auto features, auto columns) {
+      launch_config<BackwardConfig<Element, kD, kDv, kGradients, decltype(features)::value, decltype(columns)::value>>(
+          p, on);
     });
   }
 
@@ -42,7 +45,16 @@ struct backward_launcher {
     const CUtensorMap q = map(p.q, p.d, p.seqlen_q, p.h, query_box),
                       grad_o = map(p.grad_o, p.dv, p.seqlen_q, p.h, query_box);
     const CUtensorMap k = map(p.k, p.d, p.seqlen_k, p.h_k, key_box), v = map(p.v, p.dv, p.seqlen_k, p.h_k, key_box);
-    const BackwardMaps maps = Config::kOwnsKeys ? BackwardMaps{k, v, q, grad_o} : BackwardMaps{q, grad_o, k, v};
+    BackwardMaps maps =
+        Config::kOwnsKeys ? BackwardMaps{k, v, q, grad_o, {}, {}} : BackwardMaps{q, grad_o, k, v, {}, {}};
+    const auto result = [&](const HeadTensor& tensor, int columns) {
+      return map(tensor, columns, p.walk.total_q, p.walk.h_k * p.walk.num_splits, Config::kRows);
+    };
+    if constexpr (!Config::kAddsQueryGradients) {
+      maps.first_result =
+          !Config::kHasScoreGradients ? result(p.grad_v, p.dv) : result(Config::kOwnsKeys ? p.grad_k : p.grad_q, p.d);
+      if (Config::kHasTwoResults) maps.second_result = result(p.grad_v, p.dv);
+    }
 
     launch<backward_kernel<Config>>(on, p.walk.num_sm, Config::kThreads, sizeof(BackwardShared<Config>),
                                     with_lists<Config>(p, on), maps);

@@ -1,7 +1,8 @@
 // How an owner of keys adds its share of grad_q to the sum in memory: dQ += dS^T K.
 //
 // A tile's grad_q is two blocks of 64 x 64, one for each warpgroup, and each block needs the dS of both. So a tile's
-// product starts a step late, when the other warpgroup has long written its half, and neither waits for the other.
+// product starts a turn late. By then both warpgroups have staged their halves and fenced them, and the turns
+// themselves tell so.
 #pragma once
 
 #include "atomattn/sm90/backward_config.cuh"
@@ -27,18 +28,11 @@ class QueryGradientAdder {
   template <class Operand>
   CUTE_DEVICE void stage(Operand& score_gradients, int first_row, int head) {
     stage_operand(writing_.wait_empty(), 16 * warp_, score_gradients);
-    fence_own_writes();
-    writing_.full().arrive_as_warp();
     writing_.advance();
     staged_ = {first_row + 64 * row_block() + 16 * (warp_ % 4), head};
   }
 
-  // The four calls below take the tile that is due through its steps. Only the middle two need the warpgroup's turn.
-
-  CUTE_DEVICE void prepare() const {
-    wait_for_stores_to_read();
-    if (due_.exists()) reading_.wait_full();
-  }
+  // The three calls below take the tile that is due through its steps. A fence goes between the last two.
 
   // On an atom's first tile nothing is due, and the product is one of junk that is never sent. That keeps steps alike.
   template <class Keys>
@@ -46,33 +40,31 @@ class QueryGradientAdder {
     const auto panel_of = [](const auto& tile, int panel) {
       return local_tile(transposed(tile), Shape<Int<64>, Int<Config::kRows>>{}, cute::make_coord(opaque(panel), 0));
     };
-    multiply_async<SharedMma<Element, 64, Major::MN, Major::MN>>(panel_of(reading_.slot(), row_block()),
-                                                                 panel_of(keys, column_block()), block, false);
+    multiply_async<SharedMma<Element, 64, Major::MN, Major::MN>, Config::kRows>(panel_of(reading_.slot(), row_block()),
+                                                                                panel_of(keys, column_block()), block);
   }
 
-  CUTE_DEVICE void write(Block& block, int first_token) {
+  // Waits for the product, after which kPending others may have started. Also makes the staged tile due.
+  template <int kPending>
+  CUTE_DEVICE void write(const BackwardArgs& args, const Request& request, Block& block) {
+    const int first_token = request.first_key + due_.first_row, lane = lane_id(), own_row = lane / 4;
+    target_ = QueryGradientSum::row(args, request.batch, first_token, due_.head, column_block());
+    rows_ = due_.exists() ? min(request.num_keys - due_.first_row, 16) : 0;
+    wait_for_stores_to_read();
+    wait_for_product<kPending>(block);
     const auto rows = RowsAsM::view(block);
-    const int lane = lane_id(), own_row = lane / 4, token = first_token + due_.first_row + own_row;
     CUTE_UNROLL
     for (int i = 0; i < 8; ++i) {
       const int r = i % 2, first = i / 2 * 4;
-      sums_[own_row + 8 * r][QueryGradientSum::slot(token, i / 2, lane % 4)] = {rows(r, first), rows(r, first + 1),
-                                                                                rows(r, first + 2), rows(r, first + 3)};
+      sums_[own_row + 8 * r][QueryGradientSum::slot(first_token + own_row, i / 2, lane % 4)] = {
+          rows(r, first), rows(r, first + 1), rows(r, first + 2), rows(r, first + 3)};
     }
-  }
-
-  // Also makes the staged tile due.
-  CUTE_DEVICE void send(const BackwardArgs& args, const Request& request) {
-    if (due_.exists()) {
-      reading_.release();
-      const int rows = uniform(clamp(request.num_keys - due_.first_row, 0, 16));
-      float4* target =
-          QueryGradientSum::row(args, request.batch, request.first_key + due_.first_row, due_.head, column_block());
-      add_floats_async(target, sums_, rows * sizeof(sums_[0]));
-    }
+    if (due_.exists()) reading_.release();
     due_ = staged_;
     staged_ = {};
   }
+
+  CUTE_DEVICE void send() const { add_floats_async(target_, sums_, rows_ * int(sizeof(sums_[0]))); }
 
  private:
   // Of the warp's 16 rows of a tile.
@@ -89,6 +81,8 @@ class QueryGradientAdder {
   float4 (&sums_)[16][16];
   Ring writing_, reading_;
   Place staged_, due_;
+  float4* target_;
+  int rows_;
 };
 
 }  // namespace atomattn::sm90

@@ -15,10 +15,11 @@ struct ForwardMaps {
   CUtensorMap queries, out;  // (head, token, batch)
 };
 
-template <class Element_, int kD_, int kDv_, int kRows_, Features kFeatures_>
+template <class Element_, int kD_, int kDv_, int kRows_, Features kFeatures_, int kMostColumns>
 struct ForwardConfig {
   using Element = Element_;
   static constexpr int kD = kD_, kDv = kDv_;
+  static constexpr int kUsed = lesser(kD, kMostColumns), kUsedV = lesser(kDv, kMostColumns);  // by wide products
   static constexpr Features kFeatures = kFeatures_;
   static constexpr int kRows = kRows_, kKeys = forward_tile(90, kD, kDv, kRows).keys;
 

@@ -117,6 +117,14 @@ class Cursor {
     if (++stage_ == kStages) stage_ = 0, phase_ ^= 1;
   }
 
+  // The position before this one, for a reader that has moved on without releasing it.
+  CUTE_DEVICE Cursor behind() const {
+    Cursor earlier = *this;
+    earlier.stage_ = (stage_ == 0 ? kStages : stage_) - 1;
+    earlier.phase_ ^= stage_ == 0;
+    return earlier;
+  }
+
  private:
   Slot* slots_;
   RingBarriers<kStages>* barriers_;

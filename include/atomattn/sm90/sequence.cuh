@@ -1,4 +1,4 @@
-// TMA loads that stop at a sequence's end, also where the next sequence follows it in a packed tensor.
+// TMA loads and stores that stop at a sequence's end, also where the next sequence follows it in a packed tensor.
 //
 // TMA clips only at the end of a dimension. So a packed tensor gets a huge dimension of rows, and a sequence takes its
 // last ones. One more dimension then moves the address forward to the sequence's end, and another moves it back by the
@@ -38,6 +38,22 @@ class Sequence {
   template <class Tile>
   CUTE_DEVICE void load(Tile& tile, const CUtensorMap& map, Barrier& full, int row, int head) const {
     load_tile(tile, map, full, first_row_ + row, head, forward_, back_);
+  }
+
+  template <class Tile>
+  CUTE_DEVICE void store(const Tile& tile, const CUtensorMap& map, int row, int head) const {
+    store_box(tile, 0, map, first_row_ + row, head, forward_, back_);
+  }
+
+  // Into L2.
+  template <int kColumns>
+  CUTE_DEVICE void prefetch(const CUtensorMap& map, int row, int head) const {
+    if (cute::elect_one_sync()) {
+      CUTE_UNROLL
+      for (int column = 0; column < kColumns; column += kPanelColumns)
+        cute::SM90_TMA_LOAD::PREFETCH::copy(&map, column, first_row_ + row, head, forward_, back_);
+    }
+    __syncwarp();
   }
 
  private:

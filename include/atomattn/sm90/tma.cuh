@@ -87,9 +87,8 @@ CUTE_DEVICE void store_box(const Tile& tile, int first_row, const CUtensorMap& m
   __syncwarp();
 }
 
-// Adds floats that this warp has written to those at `target`.
+// Adds floats that this warp has written and fenced to those at `target`.
 CUTE_DEVICE void add_floats_async(void* target, const void* shared_source, int bytes) {
-  fence_own_writes();
   if (bytes > 0 && cute::elect_one_sync()) {
     asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(target),
                  "r"(cute::cast_smem_ptr_to_uint(shared_source)), "r"(bytes)
@@ -99,9 +98,10 @@ CUTE_DEVICE void add_floats_async(void* target, const void* shared_source, int b
   __syncwarp();
 }
 
-// After this, the rows of this warp's earlier stores may be overwritten.
+// After this, the rows of this warp's earlier stores may be overwritten, but for those of the last kPending.
+template <int kPending = 0>
 CUTE_DEVICE void wait_for_stores_to_read() {
-  cute::tma_store_wait<0>();
+  cute::tma_store_wait<kPending>();
   __syncwarp();
 }
 

@@ -37,33 +37,40 @@ template <class Element, int kN, Major kMajorA = Major::K, Major kMajorB = Major
 using SharedMma = decltype(cute::make_tiled_mma(
     cute::GMMA::ss_op_selector<Element, Element, float, Shape<Int<64>, Int<kN>, Int<16>>, kMajorA, kMajorB>()));
 
-template <class Element, int kN, Major kMajorB>
+template <class Element, int kN>
 using RegisterMma = decltype(cute::make_tiled_mma(
-    cute::GMMA::rs_op_selector<Element, Element, float, Shape<Int<64>, Int<kN>, Int<16>>, Major::K, kMajorB>()));
+    cute::GMMA::rs_op_selector<Element, Element, float, Shape<Int<64>, Int<kN>, Int<16>>, Major::K, Major::MN>()));
 
-// Starts c = a b^T, or c += a b^T. The result is there after wait_for_products.
-template <class Mma, class A, class B, class C>
-CUTE_DEVICE void multiply_async(A&& a, const B& b, C& c, bool accumulate) {
+// Starts c = a b^T, or c += a b^T, over the first kDepth columns. The result is there after wait_for_product.
+template <class Mma, int kDepth, class A, class B, class C, class Flag = cute::false_type>
+CUTE_DEVICE void start_product(const A& a, const B& b, C& c, Flag accumulate = {}) {
   Mma mma;
-  const auto slice = mma.get_slice(0);  // descriptors are the same for every thread
-  const auto b_operand = slice.partition_fragment_B(b);
-  const auto issue = [&](const auto& a_operand) {
-    if (accumulate) warpgroup_fence_operand(c);
-    cute::warpgroup_arrive();
-    mma.accumulate_ = accumulate ? cute::GMMA::ScaleOut::One : cute::GMMA::ScaleOut::Zero;
-    CUTE_UNROLL
-    for (int k = 0; k < size<2>(b_operand); ++k) {
-      gemm(mma, a_operand(_, _, k), b_operand(_, _, k), c);
-      mma.accumulate_ = cute::GMMA::ScaleOut::One;
-    }
-    cute::warpgroup_commit_batch();
-  };
-  if constexpr (cute::is_rmem<cute::remove_cvref_t<A>>::value) {
-    warpgroup_fence_operand(a);
-    issue(a);
-  } else {
-    issue(slice.partition_fragment_A(a));
+  if (!std::is_same_v<Flag, cute::false_type>) warpgroup_fence_operand(c);
+  cute::warpgroup_arrive();
+  mma.accumulate_ = accumulate ? cute::GMMA::ScaleOut::One : cute::GMMA::ScaleOut::Zero;
+  CUTE_UNROLL
+  for (int k = 0; k < kDepth / 16; ++k) {
+    gemm(mma, a(_, _, k), b(_, _, k), c);
+    mma.accumulate_ = cute::GMMA::ScaleOut::One;
   }
+  cute::warpgroup_commit_batch();
+}
+
+// c = a b^T, with both in shared memory.
+template <class Mma, int kDepth, class A, class B, class C>
+CUTE_DEVICE void multiply_async(const A& a, const B& b, C& c) {
+  const auto slice = Mma{}.get_slice(0);  // descriptors are the same for every thread
+  start_product<Mma, kDepth>(slice.partition_fragment_A(a), slice.partition_fragment_B(b), c);
+}
+
+// c = a tile, with a in registers, plus c if `accumulate`. Where c is narrower than the tile, it takes the first
+// columns.
+template <class A, class Tile, class C>
+CUTE_DEVICE void add_product_async(A& a, const Tile& tile, C& c, bool accumulate) {
+  using Whole = RegisterMma<typename Tile::Element, Tile::kColumns>;
+  using Used = RegisterMma<typename Tile::Element, 2 * decltype(size(c))::value>;
+  warpgroup_fence_operand(a);
+  start_product<Used, Tile::kRows>(a, Whole{}.get_slice(0).partition_fragment_B(transposed(tile)), c, accumulate);
 }
 
 // Waits until at most kPending later products still run. Reads of `c` cannot move above this.
@@ -89,11 +96,12 @@ CUTE_DEVICE void stage_operand(Tile& tile, int first_row, Operand& operand) {
 
 // The same for an accumulator, each row times its factor.
 template <class Tile, class C>
-CUTE_DEVICE void stage_rows(Tile& tile, int first_row, C& c, const float (&factors)[2]) {
-  RegisterOperand<typename Tile::Element, Tile::kColumns> rounded;
+CUTE_DEVICE void stage_rows(Tile& tile, int first_row, const C& c, const float (&factors)[2]) {
+  C scaled;
+  RegisterOperand<typename Tile::Element, 2 * decltype(size(c))::value> rounded;
   CUTE_UNROLL
-  for (int i = 0; i < size(c); ++i) c(i) *= factors[RowsAsM::row_of_element(i)];
-  round_into(c, rounded);
+  for (int i = 0; i < size(c); ++i) scaled(i) = c(i) * factors[RowsAsM::row_of_element(i)];
+  round_into(scaled, rounded);
   stage_operand(tile, first_row, rounded);
 }
 
