@@ -1,5 +1,6 @@
 """The builder of the backward kernels' params."""
 
+import math
 from typing import NamedTuple
 
 from torch import Tensor
@@ -13,7 +14,10 @@ from atomattn.params.variants import mask_params, reserve_lists
 
 # Fusing saves two of seven products, but its sum for grad_q costs memory traffic and slows the other five. By
 # architecture and padded head size, it pays from this many keys a query on.
-_FUSED_MIN_KEYS = {(90, 64): 800, (90, 128): 3000, (80, 64): 160, (80, 128): 160, (80, 192): 160, (80, 256): 160}
+_FUSED_MIN_KEYS = {(90, 64): 1200, (90, 128): 1900, (80, 64): 160, (80, 128): 160, (80, 192): 160, (80, 256): 160}
+
+_ATOM_US = 2  # to start and finish an atom
+_SUM_US = 10  # to launch the sums of a pass's parts
 
 
 class BackwardLaunch(NamedTuple):
@@ -63,7 +67,7 @@ def backward_params(
         walk.derive_atoms(over, band)
         if mask is not None:
             reserve_lists(over, params.mask, scratch)
-        splits = _choose_splits(over, machine, sequences)
+        splits = _choose_splits(over, machine, sequences, params.d_rounded + params.dv_rounded, params.h // heads)
         if sequences is None:
             head_bytes = 2 * streamed_rows * (params.d + params.dv) * (1 + fused) * params.h // heads
             over.draws = params.counters if walk.spread(over, machine, splits, head_bytes) else 0
@@ -108,8 +112,19 @@ def _fusing_pays(params: _C.BackwardParams, machine: Hardware, band: walk.Band, 
     return bool(share * min(end - first, most) >= _FUSED_MIN_KEYS[machine.arch, params.d_rounded])
 
 
-def _choose_splits(over: _C.Walk, machine: Hardware, sequences: int | None) -> int:
-    """Enough parts to fill the SMs, of at least two tiles each. Uneven atoms balance only from two waves on."""
-    lengths = walk.sample_key_tiles(over)
-    waves = 1 if min(lengths) == max(lengths) and sequences is None and not over.listed_tiles else 2
-    return int(max(1, min(waves * machine.num_sm // over.num_atoms, max(lengths) // (sequences or 1) // 2)))
+def _choose_splits(over: _C.Walk, machine: Hardware, sequences: int | None, columns: int, group: int) -> int:
+    """The number of parts that ends a pass soonest. Each streamed tile comes once for each of `group` heads."""
+    lengths = [length / (sequences or 1) for length in walk.sample_key_tiles(over)]
+    is_even = min(lengths) == max(lengths) and sequences is None and not over.listed_tiles
+    tile_us = 4 * over.tile_rows * over.tile_keys * columns * group / machine.sm_flops_per_us
+    part_us = 4 * over.num_atoms * over.tile_rows * columns / machine.bytes_per_us
+
+    def pass_us(splits: int) -> float:
+        waves = over.num_atoms * splits / machine.num_sm
+        typical, longest = (math.ceil(tiles / splits) * tile_us + _ATOM_US for tiles in (lengths[1], max(lengths)))
+        busy_us = math.ceil(waves) * typical if is_even else max(waves * typical, longest)
+        return float(busy_us + (splits > 1) * (_SUM_US + splits * part_us))
+
+    # That bounds the parts' memory too.
+    most = min(int(max(lengths)), 4 * machine.num_sm // over.num_atoms)
+    return min(range(1, max(1, most) + 1), key=pass_us)
