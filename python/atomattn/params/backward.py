@@ -14,9 +14,9 @@ from atomattn.params.variants import mask_params, reserve_lists
 
 # Fusing saves two of seven products, but its sum for grad_q costs memory traffic and slows the other five. By
 # architecture and padded head size, it pays from this many keys a query on.
-_FUSED_MIN_KEYS = {(90, 64): 1200, (90, 128): 1900, (80, 64): 160, (80, 128): 160, (80, 192): 160, (80, 256): 160}
+_FUSED_MIN_KEYS = {(90, 64): 1100, (90, 128): 1900, (80, 64): 160, (80, 128): 160, (80, 192): 160, (80, 256): 160}
 
-_ATOM_US = 2  # to start and finish an atom
+_ATOM_US = 3  # to start and finish an atom
 _SUM_US = 10  # to launch the sums of a pass's parts
 
 
@@ -115,15 +115,12 @@ def _fusing_pays(params: _C.BackwardParams, machine: Hardware, band: walk.Band, 
 def _choose_splits(over: _C.Walk, machine: Hardware, sequences: int | None, columns: int, group: int) -> int:
     """The number of parts that ends a pass soonest. Each streamed tile comes once for each of `group` heads."""
     lengths = [length / (sequences or 1) for length in walk.sample_key_tiles(over)]
-    is_even = min(lengths) == max(lengths) and sequences is None and not over.listed_tiles
     tile_us = 4 * over.tile_rows * over.tile_keys * columns * group / machine.sm_flops_per_us
-    part_us = 4 * over.num_atoms * over.tile_rows * columns / machine.bytes_per_us
+    part_us: float = 4 * over.num_atoms * over.tile_rows * columns / machine.bytes_per_us
 
     def pass_us(splits: int) -> float:
-        waves = over.num_atoms * splits / machine.num_sm
-        typical, longest = (math.ceil(tiles / splits) * tile_us + _ATOM_US for tiles in (lengths[1], max(lengths)))
-        busy_us = math.ceil(waves) * typical if is_even else max(waves * typical, longest)
-        return float(busy_us + (splits > 1) * (_SUM_US + splits * part_us))
+        atoms_us = [math.ceil(tiles / splits) * tile_us + _ATOM_US for tiles in lengths]
+        return walk.busy_us(over, machine, splits, atoms_us) + (splits > 1) * (_SUM_US + splits * part_us)
 
     # That bounds the parts' memory too.
     most = min(int(max(lengths)), 4 * machine.num_sm // over.num_atoms)

@@ -12,6 +12,7 @@ from atomattn.params.plan import choose_tile
 from atomattn.params.variants import mask_params, reserve_lists
 
 _MAX_SPLITS = 128
+_WIDE_SPLIT_US = 4  # to zero the counters, and to run a merge whose code lies in no cache
 
 
 def forward_params(
@@ -52,7 +53,9 @@ def dense_params(
     q, k, v, out = (x.transpose(1, 2) for x in (q, k, v, out))
     rows = q.shape[1] * q.shape[2] // k.shape[2]
     machine, scratch = hardware(q.device), walk.Scratch()
-    params = _tensor_params(q, k, v, out, choose_tile(machine, q.shape[-1], v.shape[-1], rows), lse, scale)
+    rows_per_sm = q.shape[:3].numel() // machine.num_sm
+    tile = choose_tile(machine, q.shape[-1], v.shape[-1], min(rows, 4 * rows_per_sm))  # tall tiles need a few waves
+    params = _tensor_params(q, k, v, out, tile, lse, scale)
     is_narrow = rows <= _C.NARROW_ROWS
     if k.numel():
         params.box_rows = params.tile_keys
@@ -111,26 +114,28 @@ def _choose_splits(params: _C.ForwardParams, machine: Hardware, is_narrow: bool)
     atoms: int = params.num_atoms
     if atoms >= 4 * machine.num_sm:
         return 1
-    key_tiles = max(walk.sample_key_tiles(params))
+    lengths = walk.sample_key_tiles(params)
     tile_bytes: int = 2 * params.tile_keys * (params.d_rounded + params.dv_rounded)
     alone_us: float = tile_bytes * (
         1 / machine.sm_bytes_per_us if is_narrow else params.tile_rows / machine.sm_flops_per_us
     )
 
     def launch_us(splits: int) -> float:
-        waves, rest = divmod(atoms * splits, machine.num_sm)
-        tiles = -(-key_tiles // splits)
+        tiles = [-(-length // splits) for length in lengths]
         # The parts of a single wave share their merges.
         merge = splits * (1 / 16 if is_narrow or atoms * splits <= machine.num_sm else _C.WIDE_MERGE_COST)
         overhead = _C.WIDE_ATOM_COST + (splits > 1) * _C.WIDE_PART_COST + merge
+        if not is_narrow:
+            atoms_us = [(count + overhead) * alone_us for count in tiles]
+            return walk.busy_us(params, machine, splits, atoms_us) + (splits > 1) * _WIDE_SPLIT_US
 
         def wave_us(ctas: int) -> float:
-            memory_us = ctas * tile_bytes / machine.bytes_per_us if is_narrow else 0
-            return float(tiles * max(alone_us, memory_us) + overhead * alone_us)
+            return float(max(tiles) * max(alone_us, ctas * tile_bytes / machine.bytes_per_us) + overhead * alone_us)
 
+        waves, rest = divmod(atoms * splits, machine.num_sm)
         return waves * wave_us(machine.num_sm) + bool(rest) * wave_us(rest)
 
     # Small counts, and the largest that fit in half a wave or in a number of whole ones.
     counts = {1, 2, 4, 8, *(half_waves * machine.num_sm // 2 // atoms for half_waves in (1, 2, 4, 6, 8, 12, 16))}
-    most = min(key_tiles, _MAX_SPLITS, 8 * machine.num_sm // atoms)
+    most = min(max(lengths), _MAX_SPLITS, 8 * machine.num_sm // atoms)
     return min(sorted({max(1, min(count, most)) for count in counts}), key=launch_us)

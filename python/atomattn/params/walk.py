@@ -1,5 +1,7 @@
 """Builders of a walk: how a launch's work is cut into atoms, and where its CTAs find them."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from atomattn import _C
@@ -7,6 +9,8 @@ from atomattn.params.hardware import Hardware
 
 # Params are built for a workspace at this address, and each launch moves them to the real one.
 STAND_IN_ADDRESS = 256
+
+_CTAS_SIDE_BY_SIDE = 16
 
 
 class Band(NamedTuple):
@@ -79,6 +83,14 @@ def sample_key_tiles(walk: _C.Walk) -> list[int]:
     return [max(1, -(-(atom.key_end - atom.key_begin) // walk.tile_keys)) for atom in atoms]
 
 
+def busy_us(walk: _C.Walk, machine: Hardware, splits: int, atoms_us: Sequence[float]) -> float:
+    """How long the SMs take over an unsplit walk's atoms, if each part of its sampled row tiles takes this long."""
+    waves, typical, longest = walk.num_atoms * splits / machine.num_sm, atoms_us[1], max(atoms_us)
+    if min(atoms_us) == longest and not walk.listed_tiles:
+        return float(math.ceil(waves) * typical)
+    return float(max(waves * typical + (waves > 1) * typical / 4, longest))
+
+
 def spread(walk: _C.Walk, machine: Hardware, splits: int, head_bytes: int) -> bool:
     """Splits a dense walk's atoms and shares them among the SMs. Returns whether CTAs must draw them from a counter."""
     lengths = sample_key_tiles(walk)
@@ -89,7 +101,9 @@ def spread(walk: _C.Walk, machine: Hardware, splits: int, head_bytes: int) -> bo
     # warp to spare for the draw.
     if is_even or walk.num_atoms <= machine.num_sm:
         return machine.arch == 90 and bool(walk.num_atoms > 8 * machine.num_sm)
-    # A wave and a half of shrinking atoms evens out the SMs, but their heads have to share L2.
-    heads = -(-3 * machine.num_sm // 2 // (row_tiles(walk) * splits))
-    walk.last_heads = max(1, min(walk.b * walk.h_k, heads, machine.l2_bytes // 2 // head_bytes))
+    # Two waves of shrinking atoms even out the SMs. Their heads have to fit in L2, unless so many CTAs stream each of
+    # them side by side that it seldom matters.
+    heads = -(-2 * machine.num_sm // (row_tiles(walk) * splits))
+    affordable = max(machine.l2_bytes // 2 // head_bytes, machine.num_sm // _CTAS_SIDE_BY_SIDE)
+    walk.last_heads = max(1, min(walk.b * walk.h_k, heads, affordable))
     return True
