@@ -14,12 +14,13 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import chart
 import torch
 from command import make_parser, start, table_row
 from timing import time_calls
 from torch import Tensor
 from tqdm import tqdm
-from training_contenders import ATOMATTN, PASSES, PEERS, PLAIN, Attend, TrainingContender, forward_and_backward
+from training_contenders import ATOMATTN, PASSES, PEERS, PLAIN, TrainingContender, forward_and_backward
 from training_workloads import WORKLOADS, Workload
 
 from atomattn import reference
@@ -42,7 +43,7 @@ def measure(run: Callable[..., list[Tensor]], tensors: Sequence[Tensor]) -> Cost
     return Cost(microseconds, (torch.cuda.max_memory_allocated() - before) / 1e6)
 
 
-def make_judge(workload: Workload, tensors: Sequence[Tensor]) -> Callable[[Attend], bool]:
+def make_judge(workload: Workload, tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
     """The judge says whether a sample of the output and gradients has at most twice the reference's error in bf16."""
     samples = [workload.sample(x) for x in tensors]
     define = functools.partial(
@@ -51,23 +52,23 @@ def make_judge(workload: Workload, tensors: Sequence[Tensor]) -> Callable[[Atten
     exact = define(*(x.float() for x in samples))
 
     def errors(results: Sequence[Tensor]) -> Tensor:
-        return torch.stack([torch.dist(result.float(), right) for result, right in zip(results, exact, strict=True)])
+        return torch.stack([torch.dist(result.float(), right) for result, right in zip(results, exact, strict=False)])
 
     allowed = 2 * errors(define(*samples))
-    return lambda attend: bool(
-        (errors([workload.sample(x) for x in forward_and_backward(attend, *tensors)]) <= allowed).all()
-    )
+    return lambda results: bool((errors([workload.sample(x) for x in results]) <= allowed[: len(results)]).all())
 
 
-def race(workload: Workload, contenders: list[TrainingContender], device: str = "cuda") -> dict[str, Costs]:
+def race(
+    workload: Workload, contenders: list[TrainingContender], forward_only: Sequence[str], device: str = "cuda"
+) -> dict[str, Costs]:
     tensors = workload.random_tensors(device)
     is_right = make_judge(workload, tensors)
     costs: dict[str, Costs] = {name: {} for name in PASSES}
     for contender in contenders:
         if attend := contender.prepare(workload, device):
-            right = is_right(attend)
-            for name, (run, _) in PASSES.items():
-                costs[name][contender] = measure(functools.partial(run, attend), tensors) if right else None
+            for name in ["fwd"] if contender.name in forward_only else PASSES:
+                run = functools.partial(PASSES[name][0], attend)
+                costs[name][contender] = measure(run, tensors) if is_right(run(*tensors)) else None
     return costs
 
 
@@ -92,21 +93,28 @@ def result_cells(flops: float, costs: Costs, contenders: list[TrainingContender]
 
 def main() -> None:
     parser = make_parser(__doc__)
-    workloads = start(parser, parser.parse_args().only, WORKLOADS)
+    parser.add_argument("--forward-only", nargs="+", default=[], metavar="PEER", help="peers built without backward")
+    chart.add_options(parser)
+    args = parser.parse_args()
+    workloads = start(parser, args.only, WORKLOADS)
     contenders = [ATOMATTN, *(peer for peer in PEERS if peer.is_installed()), PLAIN]
     titles = [*(f"{who.name} us" for who in contenders), "TFLOP/s", "vs peer", "vs plain", "atomattn MB", "plain MB"]
     print(table_row("workload", titles, width=12))
-    results = []
+    results, rows = [], []
     for workload in tqdm(workloads, unit="workload", leave=False, disable=None):
-        results.append(race(workload, contenders))
+        results.append(race(workload, contenders, args.forward_only))
         for name, (_, work) in PASSES.items():
             cells = result_cells(work * workload.forward_flops, results[-1][name], contenders)
             tqdm.write(table_row(f"{workload.name} {name}", cells, width=12))
+            times = {who.name: cost.microseconds for who, cost in results[-1][name].items() if cost and who != PLAIN}
+            moved = workload.forward_bytes * (1 if name == "fwd" else 3)
+            rows.append(chart.Row(f"{workload.name} {name}", work * workload.forward_flops, moved, times))
+    chart.draw(args, f"Training on an {torch.cuda.get_device_name()}", rows)
 
     for name in PASSES:
         if ratios := list(filter(None, (ratio(costs[name], PEERS) for costs in results))):
             print(f"Geometric mean against the best peer, {name}: {statistics.geometric_mean(ratios):.2f}")
-    if any(costs["fwd"][ATOMATTN] is None for costs in results):
+    if any(costs[name][ATOMATTN] is None for costs in results for name in PASSES):
         sys.exit("atomattn gave a wrong result: its error is more than twice that of plain PyTorch.")
 
 

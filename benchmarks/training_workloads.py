@@ -30,6 +30,10 @@ class Workload:
     def forward_flops(self) -> int:
         return (2 if self.causal else 4) * self.scores * self.head_dim
 
+    @property
+    def forward_bytes(self) -> int:
+        return 2 * DTYPE.itemsize * sum(self.lengths) * (self.heads_q + self.heads_kv) * self.head_dim
+
     def random_tensors(self, device: str) -> list[Tensor]:
         """q, k, v and the output's gradient, as [B, S, H, D] or [T, H, D]."""
         rows = (len(self.lengths), self.lengths[0]) if self.is_dense else (sum(self.lengths),)
@@ -51,6 +55,7 @@ WORKLOADS = [
     Workload("dense/4k", [4096] * 4),
     Workload("dense/4k-full", [4096] * 4, causal=False),
     Workload("dense/4k-head-64", [4096] * 4, head_dim=64),
+    Workload("dense/4k-head-96", [4096] * 4, head_dim=96),
     Workload("dense/4k-head-256", [4096] * 4, heads_q=8, heads_kv=8, head_dim=256),
     Workload("dense/16k-gqa", [16384], heads_kv=4),
     Workload("packed/short", documents(64, 200)),
