@@ -14,25 +14,19 @@ inline Features features_of(const ScoreRule& rule, const Walk& walk, bool is_raw
                                                      : Features::boolean_mask;
 }
 
-// Calls `launch` with the features of the kernel to run, as a type. Large heads hide a mask's cost behind their
-// products, so they need no kernel for it alone.
-template <int kD, class Launch>
-void with_features(Features needed, Launch launch) {
-  if (needed == Features::none) return launch(cute::C<Features::none>{});
-  if constexpr (kD <= 128) {
-    if (needed == Features::boolean_mask) return launch(cute::C<Features::boolean_mask>{});
-  }
-  launch(cute::C<Features::all>{});
-}
-
-// The same, and also gives the most columns that its products take. Plain calls have kernels for heads of up to 96,
-// whose tiles are those of 128.
+// Calls `launch` with the features of the kernel to run and the most columns that its products take, as types. Plain
+// calls have kernels for 96 columns in the tiles of 128. Large heads hide a mask's cost behind their products, so they
+// need no kernel for it alone.
 template <int kD, bool kMayTrim = true, class Launch>
-void with_variant(Features needed, int columns, Launch launch) {
+void with_features(Features needed, int columns, Launch launch) {
   if constexpr (kD == 128 && kMayTrim) {
     if (needed == Features::none && columns <= 96) return launch(cute::C<Features::none>{}, Int<96>{});
   }
-  with_features<kD>(needed, [&](auto features) { launch(features, Int<kD>{}); });
+  if (needed == Features::none) return launch(cute::C<Features::none>{}, Int<kD>{});
+  if constexpr (kD <= 128) {
+    if (needed == Features::boolean_mask) return launch(cute::C<Features::boolean_mask>{}, Int<kD>{});
+  }
+  launch(cute::C<Features::all>{}, Int<kD>{});
 }
 
 // Whether a kernel with these features has to do more than apply the band.

@@ -27,7 +27,7 @@ struct backward_launcher {
   template <int kGradients>
   static void launch_pass(const BackwardArgs& p, const Destination& on) {
     constexpr bool kMayTrim = kGradients != (kGradQ | kGradK | kGradV);
-    with_variant<kD, kMayTrim>(features_of(p.rule, p.walk), greater(p.d, p.dv), [&](auto features, auto columns) {
+    with_features<kD, kMayTrim>(features_of(p.rule, p.walk), greater(p.d, p.dv), [&](auto features, auto columns) {
       launch_config<BackwardConfig<Element, kD, kDv, kGradients, decltype(features)::value, decltype(columns)::value>>(
           p, on);
     });

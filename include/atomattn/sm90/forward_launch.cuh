@@ -38,7 +38,7 @@ struct forward_launcher {
           p.o_ptr, p.dv,
           {{p.h, p.o_head_stride, o_heads}, {p.total_q, p.o_row_stride, 16 / o_heads}, {p.b, p.o_batch_stride}});
     }
-    with_variant<kD>(features_of(args.rule, args, args.is_raw), greater(p.d, p.dv), [&](auto features, auto columns) {
+    with_features<kD>(features_of(args.rule, args, args.is_raw), greater(p.d, p.dv), [&](auto features, auto columns) {
       using Config = ForwardConfig<Element, kD, kDv, kRows, decltype(features)::value, decltype(columns)::value>;
       launch<forward_kernel<Config>>(on, p.num_sm, Config::kThreads, sizeof(ForwardShared<Config>), args, maps);
     });
