@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from atomattn.backends import torch_dense, torch_tiles
-from atomattn.params import backward
+from atomattn.params import backward, forward
 
 pytest.register_assert_rewrite("accuracy", "batches", "problems", "variants")
 
@@ -45,9 +45,12 @@ def dtype(request):
 
 
 @pytest.fixture(autouse=True)
-def fuse_early(monkeypatch):
-    """Lets problems that the float64 oracle can afford reach the fused backward pass at head size 128 too."""
-    monkeypatch.setitem(backward._FUSED_MIN_KEYS, (90, 128), backward._FUSED_MIN_KEYS[90, 64])
+def early_thresholds(monkeypatch):
+    """Lets problems that the float64 oracle can afford reach tall tiles, splits and the fused backward pass."""
+    monkeypatch.setattr(forward, "_MANY_ROWS_PER_SM", 0)
+    monkeypatch.setattr(forward, "_WIDE_SPLIT_US", 0)
+    for size in (64, 128):
+        monkeypatch.setitem(backward._FUSED_MIN_KEYS, (90, size), 800)
 
 
 @pytest.fixture(autouse=True)

@@ -128,7 +128,7 @@ def test_dense_params_draw_uneven_atoms():
         **{"b": 3, "total_q": 500, "h_k": 4, "h_h_k_ratio": 2, "page_size": 700, "box_rows": 128},
         **{"tile_rows": 128, "tile_keys": 128, "window_size_left": 600, "window_size_right": -1, "is_causal": True},
         **{"num_sm": 16, "num_atoms": 3 * 4 * 8, "causal_offset": 200, "num_splits": 1, "partial_stride": 128},
-        **{"last_heads": 3, "key_alignment": 1, "draws": built.workspace},
+        **{"last_heads": 4, "key_alignment": 1, "draws": built.workspace},
     }
 
 
@@ -172,7 +172,7 @@ def test_backward_params():
     shared = {"b": 3, "h_h_k_ratio": 1, "tile_rows": 128, "tile_keys": 64, "num_sm": 16, "num_splits": 1, "draws": 256}
     shared["key_alignment"] = 1
     assert walk_of(fields.pop("over_queries")) == shared | {
-        **{"total_q": 500, "page_size": 700, "h_k": 8, "num_atoms": 3 * 8 * 4, "last_heads": 6},
+        **{"total_q": 500, "page_size": 700, "h_k": 8, "num_atoms": 3 * 8 * 4, "last_heads": 8},
         **{"is_causal": True, "window_size_left": 300, "window_size_right": 9, "causal_offset": 40},
     }
     assert walk_of(fields.pop("over_keys")) == shared | {
@@ -195,3 +195,11 @@ def test_backward_workspace_leaves_room_for_the_results(size):
     """The output and the three gradients take four times the size of q, and the LSE a little more."""
     q = torch.empty(1, 1, 131_072, size, dtype=torch.bfloat16, device="meta")
     assert params.backward_params(q, q, q, q, q, Band(causal=True)).workspace_bytes + 4 * 131_072 < 2.5 * q.nbytes
+
+
+def test_backward_splits_only_where_that_saves_time():
+    def parts(length):
+        q, k, v, out = dense_tensors(1, (1, 1), (length, 100), (128, 128))
+        return params.backward_params(out, q, k, v, out, Band()).params.over_keys.num_splits
+
+    assert parts(256) == 1 < parts(8192)

@@ -11,7 +11,8 @@ from problems import KERNEL_SIZES, KINDS, LONG, SHORT, Results, check_random_pro
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from views import VIEWS
 
-from atomattn import attention, merge_states, params
+from atomattn import attention, layouts, merge_states, params
+from atomattn.params import backward
 
 TENSORS = ("q", "k", "v", "grad_out")
 
@@ -34,6 +35,21 @@ def test_only_long_keys_take_the_fused_backward_pass(lengths, size):
     for deterministic in (False, True):
         built = params.backward_params(*tensors, band, sequences=sequences, deterministic=deterministic).params
         assert bool(built.dq_accum_ptr) == (lengths in LONG.values() and not deterministic)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("sizes", [*KERNEL_SIZES, (96, 96), (80, 40)], ids=str)
+class TestSchedules:
+    @over(KINDS)
+    def test_backward_in_parts(self, monkeypatch, lengths, sizes):
+        monkeypatch.setattr(backward, "_choose_splits", lambda *_: 3)
+        layouts.forget_layouts()
+        check_random_problem(lengths, "cuda", sizes=sizes, causal=True, with_grad_lse=True)
+        layouts.forget_layouts()
+
+    @pytest.mark.parametrize("lengths", [(50, 40), (200, 190), [(50, 40), (0, 9), (300, 200), (40, 0)] * 2], ids=str)
+    def test_many_short_atoms_in_a_row(self, lengths, sizes):
+        check_random_problem(lengths, "cuda", sizes=sizes, batch=8, heads=(100, 100), causal=True, with_grad_lse=True)
 
 
 class TestScores:

@@ -12,6 +12,7 @@ from atomattn.params.plan import choose_tile
 from atomattn.params.variants import mask_params, reserve_lists
 
 _MAX_SPLITS = 128
+_MANY_ROWS_PER_SM = 512  # below this, tall tiles make too few waves
 _WIDE_SPLIT_US = 4  # to zero the counters, and to run a merge whose code lies in no cache
 
 
@@ -53,8 +54,8 @@ def dense_params(
     q, k, v, out = (x.transpose(1, 2) for x in (q, k, v, out))
     rows = q.shape[1] * q.shape[2] // k.shape[2]
     machine, scratch = hardware(q.device), walk.Scratch()
-    rows_per_sm = q.shape[:3].numel() // machine.num_sm
-    tile = choose_tile(machine, q.shape[-1], v.shape[-1], min(rows, 4 * rows_per_sm))  # tall tiles need a few waves
+    has_many_rows = q.shape[:3].numel() >= _MANY_ROWS_PER_SM * machine.num_sm
+    tile = choose_tile(machine, q.shape[-1], v.shape[-1], rows if has_many_rows else 0)
     params = _tensor_params(q, k, v, out, tile, lse, scale)
     is_narrow = rows <= _C.NARROW_ROWS
     if k.numel():
