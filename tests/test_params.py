@@ -176,7 +176,7 @@ def test_backward_params():
         **{"is_causal": True, "window_size_left": 300, "window_size_right": 9, "causal_offset": 40},
     }
     assert walk_of(fields.pop("over_keys")) == shared | {
-        **{"total_q": 700, "page_size": 500, "h_k": 4, "num_atoms": 3 * 4 * 6, "last_heads": 4},
+        **{"total_q": 700, "page_size": 500, "h_k": 4, "num_atoms": 3 * 4 * 6, "last_heads": 6},
         **{"window_size_right": 300, "causal_offset": -40, "is_mirrored": True},
     }
     stats_bytes = math.ceil(4 * 3 * 8 * 500 / 256) * 256

@@ -17,7 +17,7 @@ from atomattn.params.variants import mask_params, reserve_lists
 _FUSED_MIN_KEYS = {(90, 64): 1100, (90, 128): 1900, (80, 64): 160, (80, 128): 160, (80, 192): 160, (80, 256): 160}
 
 _ATOM_US = 3  # to start and finish an atom
-_SUM_US = 10  # to launch the sums of a pass's parts
+_SUM_US = 7  # to launch the sum of the parts
 
 
 class BackwardLaunch(NamedTuple):
