@@ -81,9 +81,9 @@ def attention(
     """
     options = check_options(causal, window, causal_offset, chunk, backend, deterministic, scale, softcap, dropout_p)
     if mask is None and sinks is None and alibi_slopes is None and dropout_seed is None:
-        return _attend(q, k, v, (), options, return_lse)
+        return attend(q, k, v, (), options, return_lse)
     mask, packed = mask if isinstance(mask, PackedMask) else (mask, None)
-    return _attend(q, k, v, Extras(mask, sinks, packed, alibi_slopes, dropout_seed), options, return_lse)
+    return attend(q, k, v, Extras(mask, sinks, packed, alibi_slopes, dropout_seed), options, return_lse)
 
 
 @overload
@@ -149,7 +149,7 @@ def varlen_attention(
     checks.tensor("cu_seqlens_q", cu_seqlens_q, "batch + 1")
     options = check_options(causal, window, None, chunk, backend, deterministic, scale, softcap, dropout_p)
     extras = Extras(None, sinks, None, alibi_slopes, dropout_seed, cu_seqlens_q, cu_seqlens_k, spans)
-    return _attend(q, k, v, extras, options, return_lse)
+    return attend(q, k, v, extras, options, return_lse)
 
 
 def attention_backward(
@@ -190,7 +190,7 @@ def attention_backward(
     if out is None and lse is None:
         # Backward takes the inputs as they are, so forward must too.
         with torch.no_grad(), torch.autocast(q.device.type if isinstance(q, Tensor) else "cpu", enabled=False):
-            out, lse = _attend(q, k, v, extras, options, True)
+            out, lse = attend(q, k, v, extras, options, True)
     dq, dk, dv = _differentiate((grad_out, q, k, v, out, lse, grad_lse), extras, options)
     return dq, dk, dv
 
@@ -203,13 +203,14 @@ def _differentiate(tensors: Sequence[Any], extras: Extras, options: Options) -> 
     return list(training_ops.differentiate((grad_out, grad_lse, *saved, *extras), options, wanted)[:3])
 
 
-def _attend(
+def attend(
     q: Tensor, k: Tensor, v: Tensor, extras: Extras | tuple[()], options: Options, return_lse: bool
 ) -> Tensor | tuple[Tensor, Tensor]:
+    """Dense or packed attention, once its options have been checked."""
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         check_inputs(options, q, k, v, Extras(*extras))
     if sharding.is_sharded(q):
-        return sharding.attend(_attend, q, k, v, Extras(*extras), options, return_lse)
+        return sharding.attend(attend, q, k, v, Extras(*extras), options, return_lse)
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(q.device.type):
         dtype = torch.get_autocast_dtype(q.device.type)
         q, k, v = (x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in (q, k, v))

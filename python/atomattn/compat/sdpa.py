@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atomattn import attention
+from atomattn import layouts, tracing, training
 from atomattn.checks import MAX_HEAD_DIM, MAX_HEADS
+from atomattn.training_checks import Extras, Options, check_options
 
 __all__ = ["scaled_dot_product_attention"]
 
@@ -32,23 +33,28 @@ def scaled_dot_product_attention(
             raise ValueError("is_causal must be False when attn_mask is a CausalBias")
         causal_offset, attn_mask, is_causal = _offset_of(attn_mask), None, True
 
-    batch, shapes = None, (query.shape, key.shape, value.shape)
-    if not _is_plain(*shapes, enable_gqa):
+    may_change = tracing.is_traced(query) or isinstance(scale, Tensor) or isinstance(dropout_p, Tensor)
+    given = is_causal, causal_offset, scale, dropout_p, enable_gqa
+    options, is_plain = (_translate if may_change else _translate_once)(given, query, key, value)
+    batch = None
+    if not is_plain:
         query, key, value, attn_mask, batch = _with_four_dimensions(query, key, value, attn_mask, enable_gqa)
-    has_no_kernel = query.dtype is torch.float64 or shapes[0][-1] > MAX_HEAD_DIM or shapes[2][-1] > MAX_HEAD_DIM
-    out = attention(
-        query,
-        key,
-        value,
-        causal=is_causal,
-        causal_offset=causal_offset,
-        mask=attn_mask,
-        scale=scale,
-        dropout_p=0.0 if dropout_p == 1 else dropout_p,
-        backend="torch" if has_no_kernel else None,
-    )
+    out: Any = training.attend(query, key, value, () if attn_mask is None else Extras(attn_mask), options, False)
     out = out * 0 if dropout_p == 1 else out
-    return out if batch is None else out.reshape(*batch, *out.shape[2:])
+    return out if batch is None else out.reshape(*batch, *out.shape[2:])  # type: ignore[no-any-return]
+
+
+def _translate(given: tuple[Any, ...], query: Tensor, key: Tensor, value: Tensor) -> tuple[Options, bool]:
+    """Our options, and whether the tensors have our shapes already."""
+    (is_causal, causal_offset, scale, dropout_p, enable_gqa), q, k, v = given, query.shape, key.shape, value.shape
+    has_no_kernel = query.dtype == torch.float64 or any(size > MAX_HEAD_DIM for size in (*q[-1:], *v[-1:]))
+    backend, dropout_p = "torch" if has_no_kernel else None, 0.0 if dropout_p == 1 else dropout_p
+    options = check_options(is_causal, None, causal_offset, None, backend, False, scale, None, dropout_p)
+    is_plain = len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]
+    return options, is_plain and (enable_gqa or q[1] == k[1])
+
+
+_translate_once = layouts.by_layout(_translate)
 
 
 def _is_causal_bias(mask: Tensor) -> bool:
@@ -58,10 +64,6 @@ def _is_causal_bias(mask: Tensor) -> bool:
 
 def _offset_of(bias: Any) -> int:
     return int(bias.seq_len_kv - bias.seq_len_q) if bias.variant.name == "LOWER_RIGHT" else 0
-
-
-def _is_plain(q: torch.Size, k: torch.Size, v: torch.Size, enable_gqa: bool) -> bool:
-    return len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] and (enable_gqa or q[1] == k[1])
 
 
 def _with_four_dimensions(
