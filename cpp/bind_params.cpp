@@ -131,7 +131,6 @@ void bind_params(py::module_& module) {
   module.attr("WIDE_PART_COST") = plan::kWidePartCost;
   module.attr("WIDE_MERGE_COST") = plan::kWideMergeCost;
   module.attr("NARROW_ROWS") = kNarrowRows;
-  module.attr("MAX_MATH_WARPS") = plan::kMaxMathWarps;
 }
 
 }  // namespace atomattn

@@ -111,17 +111,15 @@ ATOMATTN_HD void run_side_by_side(const Context& c, const Work& work, const Wide
   for (int round = 1; round <= rounds; ++round) strategy.add_round(count, before_round(round, rounds));
 }
 
-// Wide atoms take all the SMs that they can use. Those SMs then get shorter segments than the others, and the last
-// rounds make up for errors in that estimate.
+// Wide atoms take all the SMs that they can use. Those SMs then get shorter segments than the others, and a last round
+// makes up for errors in that estimate.
 ATOMATTN_HD void run_wide_first(const Context& c, const Work& work, int wide_atoms, float wide_us, Strategy& strategy) {
-  constexpr float kLastShare = 0.2f, kLeastSegments = 3;
-  constexpr int kLastRounds = 2;
+  constexpr float kLastShare = 0.2f;
   const PlanParams& params = c.params;
   const float segments = worthwhile_segments(params, work);
-  const int groups = lesser(params.num_sm, c.workspace.max_segments / (1 + kLastRounds)) / params.head_lanes;
+  const int groups = lesser(params.num_sm, c.workspace.max_segments / 2) / params.head_lanes;
   const int early = clamp((params.num_sm - wide_atoms) / params.head_lanes, 0, groups), late = groups - early;
-  const int last_rounds = kLastShare * segments >= kLeastSegments * groups ? kLastRounds : 0;
-  const float first_share = 1.f - last_rounds * kLastShare;
+  const float first_share = kLastShare * segments >= 3 * groups ? 1.f - kLastShare : 1.f;
   const float narrow_us = crowded_reading_us(params, work.narrow_length);
   const float delay_us = wide_us / lesser(wide_atoms, params.num_sm) + kSharedAtomUs;
   const float early_share = fminf(first_share, early * (first_share + late * delay_us / narrow_us) / groups);
@@ -134,7 +132,7 @@ ATOMATTN_HD void run_wide_first(const Context& c, const Work& work, int wide_ato
   };
   add_round(early, early_share);
   add_round(late, first_share);
-  for (int round = last_rounds - 1; round >= 0; --round) add_round(groups, 1.f - round * kLastShare);
+  add_round(groups, 1.f);
   if (strategy.num_segments() == 0) strategy.add_round(1, 1.f);
   strategy.share_before[strategy.rounds] = 1.f;
 }

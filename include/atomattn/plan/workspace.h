@@ -7,9 +7,8 @@
 
 namespace atomattn::plan {
 
-inline constexpr int kSegmentsPerSm = 4;
+inline constexpr int kSegmentsPerSm = 4;      // of narrow work
 inline constexpr int kWidePartialsPerSm = 4;  // wide atoms that may write partial results
-inline constexpr int kMaxMathWarps = 12;      // each counts its own rows' arrivals
 inline constexpr int kLeastSharedKeys = 256;  // fewer come from L2 about as fast as a merge takes
 inline constexpr int kMaxSharedRows = 1 << 17;
 

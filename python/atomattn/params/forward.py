@@ -70,7 +70,7 @@ def dense_params(
         reserve_lists(params, params.mask, scratch)
     splits = _choose_splits(params, machine, is_narrow)
     draws = walk.spread(params, machine, splits, head_bytes=2 * params.page_size * (params.d + params.dv))
-    params.partial_stride = min(max(rows, _C.MAX_MATH_WARPS), params.tile_rows)
+    params.partial_stride = min(rows, params.tile_rows)
     partial_rows = params.num_atoms * params.partial_stride if splits > 1 else 0
     params.num_counters = partial_rows + draws
     if params.num_counters:
