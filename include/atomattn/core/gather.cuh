@@ -44,26 +44,41 @@ CUTE_DEVICE void copy_async(uint32_t shared_address, const void* source, bool ze
                "l"(source), "r"(int(zeros)));
 }
 
-// Copies kCount rows from `first` on, which is a multiple of 8. Lane i brings the address of row first + i, or null for
-// a row of zeros. Columns past the data become zeros too.
-template <int kCount, class Tile>
-CUTE_DEVICE void gather_rows(Tile& tile, int first, const typename Tile::Element* address, Columns columns) {
-  using Element = typename Tile::Element;
-  // Eight lanes copy a row, so the warp copies four at a time.
+template <class Element>
+struct RowSource {
+  const Element* address;
+  uint32_t is_missing;  // and so reads as zeros
+};
+
+// Copies kCount rows from `first` on, which is a multiple of 8. Eight lanes copy a row, so the warp copies four at a
+// time: `source_of(row, own_row, column)` gives that column of row first + row + own_row. Columns past the data become
+// zeros.
+template <int kCount, class Tile, class SourceOf>
+CUTE_DEVICE void copy_rows(Tile& tile, int first, Columns columns, SourceOf source_of) {
   const int own_row = lane_id() / 8, column = lane_id() % 8 * 8;
-  const uint32_t missing = __ballot_sync(kAllLanes, !address) >> own_row;
   const uint32_t target = cute::cast_smem_ptr_to_uint(&tile.panels[0][first + own_row][column ^ own_row * 8]);
   CUTE_UNROLL
   for (int row = 0; row < kCount; row += 4) {
-    const auto source = __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(address), row + own_row);
+    const auto source = source_of(row, own_row, column);
     CUTE_UNROLL
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
       if (!columns.takes(panel)) continue;
-      const int offset = columns.first_of(panel) + column;
+      const int offset = columns.first_of(panel);
       copy_async((target ^ row % 8 * 16) + panel * sizeof(tile.panels[0]) + row * sizeof(tile.panels[0][0]),
-                 reinterpret_cast<const Element*>(source) + offset, (missing >> row & 1) | (offset >= columns.count));
+                 source.address + offset, source.is_missing | (offset + column >= columns.count));
     }
   }
+}
+
+// The same, where lane i brings the address of row first + i, or null for a row of zeros.
+template <int kCount, class Tile>
+CUTE_DEVICE void gather_rows(Tile& tile, int first, const typename Tile::Element* address, Columns columns) {
+  using Element = typename Tile::Element;
+  const uint32_t missing = __ballot_sync(kAllLanes, !address);
+  copy_rows<kCount>(tile, first, columns, [&](int row, int own_row, int column) {
+    const uintptr_t source = from_lane(reinterpret_cast<uintptr_t>(address), row + own_row);
+    return RowSource<Element>{reinterpret_cast<const Element*>(source) + column, missing >> own_row >> row & 1};
+  });
 }
 
 // Copies the rows [begin, end), both multiples of 8. `address_of(row)` is as above.

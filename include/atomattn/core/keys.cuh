@@ -46,6 +46,7 @@ class PagePrefetcher {
   CUTE_DEVICE void advance(const ForwardArgs& args, const Atom& atom, int key, int step, int32_t& unused_shared) {
     if (!args.is_paged || (keys_since_ += step) < 64 * min(args.page_size, 1024)) return;
     prefetch_pages(args, atom, key + step, unused_shared);
+    __syncwarp();
     keys_since_ = 0;
   }
 

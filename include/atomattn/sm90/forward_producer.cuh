@@ -70,9 +70,34 @@ class CacheLoader {
     for_each_tile(atom, [&](int first_key, int rows, Barrier& landed) {
       Tile& tile = tiles_.wait_empty();
       wait_for_tensors();
-      gather(tile, atom, first_key, {0, rows}, landed);
+      const bool has_single_keys = args_.is_paged && args_.page_size == 1 && uint64_t(cache().page_stride) >> 30 == 0;
+      has_single_keys ? gather_pages(tile, atom, first_key, rows, landed)
+                      : gather(tile, atom, first_key, {0, rows}, landed);
       landed.arrive_as_warp();
     });
+  }
+
+  // Where a page is one key, its id is all that lanes need to trade. With whole addresses, a warp cannot keep up with
+  // wide atoms.
+  CUTE_DEVICE void gather_pages(Tile& tile, const Atom& atom, int first_key, int rows, Barrier& landed) const {
+    constexpr int kStep = Tile::kRows % 32 == 0 ? 32 : 16;
+    const Element* head = cache().data + atom.kv_head * cache().head_stride;
+    const int page_bytes = cache().page_stride * sizeof(Element), lane = lane_id();
+    const int32_t* table = args_.block_table + atom.request.first_page + first_key + lane;
+    const Interval held = Interval{atom.key_begin - first_key, atom.request.num_keys - first_key}.clip(0, rows);
+    int next_pages = held.holds(lane) ? table[0] : -1;
+    CUTE_NO_UNROLL
+    for (int first = 0; first < uniform(rows); first += kStep) {
+      const int pages = next_pages;
+      next_pages = held.holds(first + kStep + lane) ? table[first + kStep] : -1;
+      copy_rows<kStep>(tile, first, columns(), [&](int row, int own_row, int column) {
+        const int page = from_lane(pages, row + own_row);
+        const Element* address;  // the compiler would multiply in 64 bits
+        asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(page), "r"(page_bytes), "l"(head + column));
+        return RowSource<Element>{address, unsigned(page) >= args_.num_pages};
+      });
+    }
+    landed.track_async_copies();
   }
 
   CUTE_DEVICE void load_boxes(const Atom& atom) {
