@@ -157,6 +157,12 @@ def test_a_few_rows_over_many_keys_are_split_for_one_wave():
     assert max(keys_in([atom]) for atom in atoms) <= 60_000 / 20
 
 
+@pytest.mark.parametrize(("tokens", "keys"), [(329, 913), (477, 2761)])
+def test_a_split_does_not_spill_a_few_atoms_into_a_second_wave(tokens, keys):
+    spec = PlanSpec("table", 1, tokens, keys // 16 + 1, 16, 16, 128, 128, 16)
+    assert len(Planned(spec, [0, tokens], [keys]).atoms) <= 132
+
+
 def test_a_mixed_batch_starts_both_kinds_at_once():
     first_wave = [chain[0].is_narrow for chain in llama_plan([1] * 100 + [2048], [2000] * 100 + [6000]).chains[:132]]
     assert 20 < sum(first_wave) < 112

@@ -84,6 +84,22 @@ def test_two_threads(servers):
     assert_all_steps_were_right(servers)
 
 
+@pytest.mark.parametrize("tokens", [8, 64], ids=["narrow", "wide"])
+def test_the_bits_do_not_depend_on_who_merges(tokens):
+    """With SMs held, some parts start only once others have ended. So owners give up, and the last parts merge."""
+    from holder import holding_sms
+
+    batch = make_batch([(tokens, 100_000)], "cuda")
+    plan = batch.plan()
+    with on_a_new_stream():
+        expected = batch.attend(plan)
+        batch.attend(plan)  # Leaves memory for the next call, since allocating may wait for the whole GPU.
+        with holding_sms():
+            held = batch.attend(plan)
+    assert_same_bits(held, expected)
+    assert_same_bits(batch.attend(plan), expected)
+
+
 def test_calls_finish_while_another_kernel_holds_sms(servers):
     from holder import holding_sms
 
