@@ -130,6 +130,7 @@ void bind_params(py::module_& module) {
   module.attr("WIDE_ATOM_COST") = plan::kWideAtomCost;
   module.attr("WIDE_PART_COST") = plan::kWidePartCost;
   module.attr("WIDE_MERGE_COST") = plan::kWideMergeCost;
+  module.attr("OWNED_MERGE_COST") = plan::kOwnedMergeCost;
   module.attr("NARROW_ROWS") = kNarrowRows;
 }
 

@@ -33,7 +33,6 @@ struct BackwardPass {
   static constexpr bool kHasScoreGradients = kGradients != kGradV;
   static constexpr bool kHasValueGradients = kGradients & kGradV;
   static constexpr bool kAddsQueryGradients = kOwnsKeys && (kGradients & kGradQ);
-  static constexpr bool kFindsDeltas = false;
 };
 
 struct BackwardArgs : BackwardParams {
@@ -63,10 +62,6 @@ struct Stream {
   CUTE_DEVICE void advance() {
     --remaining;
     if (!Config::kOwnsKeys || ++head == end_head) head = first_head, listed_row -= Config::kStreamed;
-  }
-
-  CUTE_DEVICE int first_row(const BackwardArgs& args, const Request& request) const {
-    return args.rule.lists.key_of(request, listed_row);
   }
 };
 

@@ -1,4 +1,4 @@
-// The two kernels around the backward pass's main ones. Both run at memory speed, with eight lanes for each row of q.
+// What backward does once for each row of q, and the two kernels that do it around a pass. Both run at memory speed.
 #pragma once
 
 #include "atomattn/core/query_sums.cuh"
@@ -82,25 +82,20 @@ class QueryRow {
   Eight out_[kPieces];
 };
 
-// The same for a row whose dO is in global memory too.
-template <class Element, int kDv>
-CUTE_DEVICE void prepare_row(const BackwardParams& params, int batch, int token, int head) {
-  using Row = QueryRow<Element, kDv, 8>;
-  const Element* grad_o = row_of<Element>(params.grad_o, batch, token, head);
-  Row(params, batch, token, head).finish(params, [&](int column) {
-    const typename Row::Eight loaded = Row::load(params, grad_o, column);
-    const uint4 bits = column < params.dv ? reinterpret_cast<const uint4&>(loaded) : uint4{};
-    return reinterpret_cast<const typename Row::Eight&>(bits);
-  });
-}
-
 // Computes D and the base-2 LSE, and zeroes what the main kernels add to.
 template <class Element, int kDv, class Sum>
 static __global__ void __launch_bounds__(kRowThreads)
     prepare_backward_kernel(const __grid_constant__ BackwardParams params) {
   const OwnRow own(params);
   if (blockIdx.x == 0 && threadIdx.x < kBackwardCounters) params.counters[threadIdx.x] = 0;
-  prepare_row<Element, kDv>(params, own.batch, min(own.token, params.seqlen_q - 1), own.head);
+  using Row = QueryRow<Element, kDv, 8>;
+  const int token = min(own.token, params.seqlen_q - 1);
+  const Element* grad_o = row_of<Element>(params.grad_o, own.batch, token, own.head);
+  Row(params, own.batch, token, own.head).finish(params, [&](int column) {
+    const typename Row::Eight loaded = Row::load(params, grad_o, column);
+    const uint4 bits = column < params.dv ? reinterpret_cast<const uint4&>(loaded) : uint4{};
+    return reinterpret_cast<const typename Row::Eight&>(bits);
+  });
   if (own.token >= params.seqlen_q) return;
   for (int panel = 0; params.dq_accum_ptr && panel < params.d_rounded / 64; ++panel) {
     float4* sum = Sum::row(params, own.batch, own.token, own.head, panel);

@@ -87,7 +87,7 @@ struct Cache {
 };
 
 // A warp starts to bring 16 of a paged atom's keys and values into L2. L2 is coherent, so this is safe while the
-// kernel before ours may still write them.
+// kernel before ours may still write them. L1 is not, but the real loads pass it by.
 template <class Element>
 CUTE_DEVICE void prefetch_keys(const ForwardArgs& args, const Atom& atom, int first_key, int32_t& unused_shared) {
   const int lane = lane_id(), key = first_key + lane % 16;

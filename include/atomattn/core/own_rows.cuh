@@ -165,7 +165,6 @@ CUTE_DEVICE void clear_uncovered_gradients(const BackwardArgs& args) {
   for_each_uncovered(args.walk, args.walk.h_k * args.walk.num_splits, [&](int token, int head) {
     if (Config::kHasScoreGradients)
       clear_row(row_of<Element>(Config::kOwnsKeys ? args.grad_k : args.grad_q, 0, token, head), args.d);
-    if (Config::kFindsDeltas) prepare_row<Element, Config::kDv>(args, 0, token, head / args.walk.num_splits);
     if (Config::kHasValueGradients) clear_row(row_of<Element>(args.grad_v, 0, token, head), args.dv);
   });
 }

@@ -81,8 +81,8 @@ CUTE_DEVICE void run_narrow_atom(const ForwardArgs& args, const Atom& atom, Narr
                                  int warp, AtomFinder& finder) {
   const NarrowEnd<Element, kDv, kWarps> end(args, atom, NarrowTeams<kWarps>(uniform(atom.num_rows)), warp);
   constexpr bool kMayBeRaw = kFeatures == Features::all;
-  kMayBeRaw&& args.is_raw ? attend_slices<kFeatures, kMayBeRaw>(args, atom, tiles, warp, finder.unused)
-                          : attend_slices<kFeatures, false>(args, atom, tiles, warp, finder.unused);
+  (kMayBeRaw && args.is_raw) ? attend_slices<kFeatures, kMayBeRaw>(args, atom, tiles, warp, finder.unused)
+                             : attend_slices<kFeatures, false>(args, atom, tiles, warp, finder.unused);
   end.combine_warps(tiles.exchange());
   end.meet_other_parts([&] { return finder.is_last(args); });
 }

@@ -52,7 +52,8 @@ struct ForwardShared {
   typename Config::KeyTile keys[Config::kKeyStages];
   typename Config::ValueTile values[Config::kValueStages];
   typename Config::OutputTile output;
-  typename NarrowExchange<Config::kDv, kNarrowWarps>::Stats narrow_stats;
+  typename NarrowExchange<Config::kDv, kNarrowWarps>::Stats
+      narrow_stats[Config::kQueryStages];  // they live as long as a query slot
 
   RingBarriers<Config::kQueryStages> query_barriers;
   RingBarriers<Config::kKeyStages> key_barriers;

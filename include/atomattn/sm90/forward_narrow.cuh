@@ -37,7 +37,8 @@ class NarrowAtom {
 
     // Once every warp has read its queries, their tile can hold the results.
     static_assert(sizeof(typename Exchange::Values) <= sizeof(rings_.queries.slot()));
-    const Exchange exchange{reinterpret_cast<typename Exchange::Values&>(rings_.queries.slot()), shared_.narrow_stats};
+    const Exchange exchange{reinterpret_cast<typename Exchange::Values&>(rings_.queries.slot()),
+                            shared_.narrow_stats[rings_.queries.stage()]};
     const NarrowEnd<Element, Config::kDv, kNarrowWarps> end(args_, atom_, teams_, warp_);
     Config::is_raw(args_) ? attend<Config::kFeatures == Features::all>(exchange) : attend<false>(exchange);
     if (!is_spare_) end.combine_warps(exchange);

@@ -73,7 +73,7 @@ CUTE_DEVICE void fence_own_writes() {
   __syncwarp();
 }
 
-// Stores rows that this warp has written.
+// Stores rows that this warp has written, or whose writers it has waited for.
 template <class Tile, class... Coordinates>
 CUTE_DEVICE void store_box(const Tile& tile, int first_row, const CUtensorMap& map, Coordinates... corner) {
   fence_own_writes();

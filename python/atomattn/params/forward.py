@@ -124,7 +124,8 @@ def _choose_splits(params: _C.ForwardParams, machine: Hardware, is_narrow: bool)
     def launch_us(splits: int) -> float:
         tiles = [-(-length // splits) for length in lengths]
         # The parts of a single wave share their merges.
-        merge = splits * (1 / 16 if is_narrow or atoms * splits <= machine.num_sm else _C.WIDE_MERGE_COST)
+        is_shared = is_narrow or atoms * splits <= machine.num_sm
+        merge = splits * (_C.OWNED_MERGE_COST if is_shared else _C.WIDE_MERGE_COST)
         overhead = _C.WIDE_ATOM_COST + (splits > 1) * _C.WIDE_PART_COST + merge
         if not is_narrow:
             atoms_us = [(count + overhead) * alone_us for count in tiles]
