@@ -18,7 +18,7 @@ import networkx
 
 MATH_OF_ARCH = {"sm_80": "HMMA", "sm_90a": "HGMMA"}
 MATH = set(MATH_OF_ARCH.values())
-ATTENTION = re.compile(r"\b(forward|backward)_kernel\b")
+ATTENTION = re.compile(r"\b(forward|backward|side_by_side)_kernel\b")
 LOCAL = {"LDL", "STL"}
 INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@\S+\s+)?([A-Z0-9_]+)\S*?(?:\s+([^;]*?))?\s*;")
 

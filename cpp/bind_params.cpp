@@ -77,7 +77,7 @@ void bind_kernel_params(py::module_& module) {
   FIELD(softmax_lse_ptr), FIELD(grad_lse_ptr), FIELD(b), FIELD(seqlen_q), FIELD(seqlen_k), FIELD(h), FIELD(h_k);
   FIELD(d), FIELD(d_rounded), FIELD(dv), FIELD(dv_rounded), FIELD(scale_softmax), FIELD(scale_softmax_log2);
   FIELD(is_bf16), FIELD(over_keys), FIELD(over_queries), FIELD(workspace), FIELD(softmax_lse_log2_ptr);
-  FIELD(dsoftmax_sum), FIELD(dq_accum_ptr), FIELD(counters), FIELD(variants), FIELD(mask);
+  FIELD(dsoftmax_sum), FIELD(dq_accum_ptr), FIELD(counters), FIELD(side_by_side), FIELD(variants), FIELD(mask);
 #undef FIELD
 
   auto tile = py::class_<Tile>(module, "Tile");

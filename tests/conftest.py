@@ -49,8 +49,8 @@ def early_thresholds(monkeypatch):
     """Lets problems that the float64 oracle can afford reach tall tiles, splits and the fused backward pass."""
     monkeypatch.setattr(forward, "_MANY_ROWS_PER_SM", 0)
     monkeypatch.setattr(forward, "_WIDE_SPLIT_US", 0)
-    for size in (64, 128):
-        monkeypatch.setitem(backward._FUSED_MIN_KEYS, (90, size), 800)
+    monkeypatch.setitem(backward._FUSED_MIN_KEYS, (90, 64), 800)
+    monkeypatch.setitem(backward._FUSED_MIN_KEYS, (90, 128), 530)
 
 
 @pytest.fixture(autouse=True)

@@ -186,7 +186,7 @@ def test_backward_params():
         **{"d": 136, "d_rounded": 192, "dv": 72, "dv_rounded": 128},
         **{"scale_softmax": 0.5, "scale_softmax_log2": pytest.approx(0.5 / math.log(2))},
         **{"workspace": 256, "counters": 256, "softmax_lse_log2_ptr": 512, "dsoftmax_sum": 512 + stats_bytes},
-        **{"softmax_lse_ptr": 0, "grad_lse_ptr": 0, "dq_accum_ptr": 0},
+        **{"softmax_lse_ptr": 0, "grad_lse_ptr": 0, "dq_accum_ptr": 0, "side_by_side": False},
     }
 
 

@@ -47,7 +47,7 @@ class TestSchedules:
         check_random_problem(lengths, "cuda", sizes=sizes, causal=True, with_grad_lse=True)
         layouts.forget_layouts()
 
-    @pytest.mark.parametrize("lengths", [(50, 40), (200, 190), [(50, 40), (0, 9), (300, 200), (40, 0)] * 2], ids=str)
+    @pytest.mark.parametrize("lengths", [(50, 40), (200, 190), [(50, 40), (0, 9), (300, 200), (40, 0)] * 3], ids=str)
     def test_many_short_atoms_in_a_row(self, lengths, sizes):
         check_random_problem(lengths, "cuda", sizes=sizes, batch=8, heads=(100, 100), causal=True, with_grad_lse=True)
 

@@ -32,7 +32,7 @@ struct Destination {
 
 // `shared_bytes` is the same for every launch of a kernel.
 template <auto kKernel, class... Arguments>
-static void launch(const Destination& on, unsigned ctas, int threads, int shared_bytes, const Arguments&... arguments) {
+static void launch(const Destination& on, dim3 ctas, int threads, int shared_bytes, const Arguments&... arguments) {
   thread_local int prepared_on = -1;
   thread_local bool waits_itself;
   if (prepared_on != on.device) {
@@ -46,7 +46,7 @@ static void launch(const Destination& on, unsigned ctas, int threads, int shared
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{dim3(ctas), dim3(threads), size_t(shared_bytes), on.stream, &early, waits_itself};
+  const cudaLaunchConfig_t config{ctas, dim3(threads), size_t(shared_bytes), on.stream, &early, waits_itself};
   check_cuda(cudaLaunchKernelEx(&config, kKernel, arguments...), "launching a kernel");
 }
 

@@ -49,6 +49,7 @@ struct Walk : BandParams {
   int32_t causal_offset;
   int32_t num_splits, partial_stride;  // parts for each row tile, and scratch rows for each part
   int32_t last_heads;                  // see order_work
+  bool reverses_heads;                 // the launch sets this
   uint32_t* draws;                     // CTAs draw their atoms from this counter, or take every num_sm-th if it is null
 
   // Under a mask, tile_list_bytes of memory. A launch fills it, and the two counts, which are 1 where it broadcasts.
@@ -134,6 +135,7 @@ struct BackwardParams {
   // Where the walk over keys adds up grad_q, in any order. If null, the walk over queries computes it instead.
   float* dq_accum_ptr;
   uint32_t* counters;  // one for each pass over a dense walk
+  bool side_by_side;   // whether both walks share a launch, where there is a kernel for that
 };
 
 // What DeepSpeed's atom builder writes.

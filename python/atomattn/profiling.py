@@ -97,7 +97,8 @@ def _describe(launch: Launch, span: _Event, on_host: list[_Event], on_device: li
     call = Call(launch.kind, launch.backend, launch.shape, microseconds / 1e3, next(rates), next(rates), memory)
     if not (kernels := _of(on_device, "kernel")):
         return call
-    longest = max(kernels, key=lambda event: event["dur"])
+    # A small kernel that launches early spends its time waiting, so it may seem the longest.
+    longest = max(kernels, key=lambda event: ("atomattn::sm" in event["name"], event["dur"]))
     shared, registers = longest["args"]["shared memory"], longest["args"]["registers per thread"]
     occupancy = _occupancy(launch.device, math.prod(longest["args"]["block"]), registers, shared)
     return call._replace(kernel=longest["name"], shared_memory=shared, occupancy=occupancy)

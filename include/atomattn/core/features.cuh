@@ -14,15 +14,25 @@ inline Features features_of(const ScoreRule& rule, const Walk& walk, bool is_raw
                                                      : Features::boolean_mask;
 }
 
-// Calls `launch` with the features of the kernel to run and the most columns that its products take, as types. Plain
-// calls have kernels for 96 columns in the tiles of 128. Large heads hide a mask's cost behind their products, so they
+// Calls `launch` with the most columns that a plain kernel's products take, as a type. Heads of up to 96 have the tiles
+// of 128, but kernels of their own.
+template <int kD, class Launch>
+void with_columns(int columns, Launch launch) {
+  if constexpr (kD == 128) {
+    if (columns <= 96) return launch(Int<96>{});
+  }
+  launch(Int<kD>{});
+}
+
+// The same with the features of the kernel to run first. Large heads hide a mask's cost behind their products, so they
 // need no kernel for it alone.
 template <int kD, bool kMayTrim = true, class Launch>
 void with_features(Features needed, int columns, Launch launch) {
-  if constexpr (kD == 128 && kMayTrim) {
-    if (needed == Features::none && columns <= 96) return launch(cute::C<Features::none>{}, Int<96>{});
+  if (needed == Features::none) {
+    const auto plain = [&](auto used) { launch(cute::C<Features::none>{}, used); };
+    if constexpr (kMayTrim) return with_columns<kD>(columns, plain);
+    return plain(Int<kD>{});
   }
-  if (needed == Features::none) return launch(cute::C<Features::none>{}, Int<kD>{});
   if constexpr (kD <= 128) {
     if (needed == Features::boolean_mask) return launch(cute::C<Features::boolean_mask>{}, Int<kD>{});
   }

@@ -92,12 +92,12 @@ CUTE_DEVICE void store_part_and_merge(const ForwardArgs& args, const Atom& atom,
 template <class Visit>
 CUTE_DEVICE void for_each_uncovered(const Walk& walk, int heads, Visit visit) {
   if (!walk.atoms) return;
-  for (int64_t first = blockIdx.x; first < walk.total_q; first += 32 * gridDim.x) {
-    const int64_t own = first + lane_id() * gridDim.x;
+  for (int64_t first = blockIdx.x; first < walk.total_q; first += 32 * walk.num_sm) {
+    const int64_t own = first + lane_id() * walk.num_sm;
     for (uint32_t lanes = __ballot_sync(kAllLanes, own < walk.total_q && !walk.covered[own]); lanes;
          lanes &= lanes - 1) {
       CUTE_NO_UNROLL
-      for (int head = 0; head < heads; ++head) visit(int(first + (__ffs(lanes) - 1) * gridDim.x), head);
+      for (int head = 0; head < heads; ++head) visit(int(first + (__ffs(lanes) - 1) * walk.num_sm), head);
     }
   }
 }

@@ -43,7 +43,7 @@ class AtomQueues {
 
 // The index of the dense atom that follows `index` in this CTA. A whole warp calls this.
 CUTE_DEVICE unsigned next_dense_index(const Walk& walk, unsigned index) {
-  return gridDim.x + (walk.draws ? uniform(lane_id() == 0 ? atomicAdd(walk.draws, 1) : 0) : index);
+  return walk.num_sm + (walk.draws ? uniform(lane_id() == 0 ? atomicAdd(walk.draws, 1) : 0) : index);
 }
 
 }  // namespace atomattn

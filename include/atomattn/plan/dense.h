@@ -31,8 +31,7 @@ ATOMATTN_HD Atom dense_atom(const Walk& params, int index) {
   const int count = tiles.count(), parts = params.num_splits;
   const int heads = params.b * params.h_k;
   const auto [nth_head, item] = order_work(index, heads, count * parts, params.last_heads);
-  // A pass over keys starts where the kernel before it ended, and finds those heads in L2.
-  const int head = params.is_mirrored ? heads - 1 - nth_head : nth_head;
+  const int head = params.reverses_heads ? heads - 1 - nth_head : nth_head;
   const int part = item / count, rank = item % count, kv_head = head % params.h_k;
   request.batch = head / params.h_k;
 

@@ -7,12 +7,13 @@
 
 namespace atomattn::sm90 {
 
-template <class Element, int kD, int kDv, int kGradients, Features kFeatures_, int kMostColumns>
+template <class Element, int kD, int kDv, int kGradients, Features kFeatures_, int kMostColumns,
+          bool kFindsDeltas_ = kGradients == kGradQ>
 struct BackwardConfig : BackwardPass<Element, kD, kDv, kGradients, kMostColumns> {
   using Pass = BackwardPass<Element, kD, kDv, kGradients, kMostColumns>;
   using Pass::kHasScoreGradients, Pass::kHasValueGradients, Pass::kAddsQueryGradients;
   static constexpr Features kFeatures = kFeatures_;
-  static constexpr bool kFindsDeltas = !Pass::kOwnsKeys, kHasTwoResults = kHasScoreGradients && kHasValueGradients;
+  static constexpr bool kFindsDeltas = kFindsDeltas_, kHasTwoResults = kHasScoreGradients && kHasValueGradients;
 
   // Large heads leave registers for 48 streamed rows with two gradients, and shared memory for 48 with two operands.
   static constexpr bool kIsTight = kD == 256 ? kHasScoreGradients : kD == 192 && kHasTwoResults;

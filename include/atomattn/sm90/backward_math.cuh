@@ -127,6 +127,7 @@ class BackwardGroup {
     stream_ = Stream<Config>(args_, atom());
     own_.template begin<Config::kFeatures>(args_, atom(), 16 * warp_);
     owned_.wait_full();
+    if (!Config::kFindsDeltas) own_.load_own_stats(args_, atom(), 16 * warp_);
   }
 
   CUTE_DEVICE void find_own_stats() {

@@ -14,7 +14,7 @@ from atomattn.params.variants import mask_params, reserve_lists
 
 # Fusing saves two of seven products, but its sum for grad_q costs memory traffic and slows the other five. By
 # architecture and padded head size, it pays from this many keys a query on.
-_FUSED_MIN_KEYS = {(90, 64): 1100, (90, 128): 1900, (80, 64): 160, (80, 128): 160, (80, 192): 160, (80, 256): 160}
+_FUSED_MIN_KEYS = {(90, 64): 1100, (90, 128): 3000, (80, 64): 160, (80, 128): 160, (80, 192): 160, (80, 256): 160}
 
 _ATOM_US = 3  # to start and finish an atom
 _SUM_US = 7  # to launch the sum of the parts
@@ -83,6 +83,7 @@ def backward_params(
 
     query_plan = None if fused else build(params.over_queries, params.h, params.seqlen_q, params.seqlen_k, band)
     key_plan = build(params.over_keys, params.h_k, params.seqlen_k, params.seqlen_q, band.mirrored())
+    params.side_by_side = not fused and _has_few_waves(params, machine, tile)
     return BackwardLaunch(params, scratch.bytes, query_plan, key_plan)
 
 
@@ -109,7 +110,18 @@ def _fusing_pays(params: _C.BackwardParams, machine: Hardware, band: walk.Band, 
     end = keys if right < 0 else min(keys, middle_position + right)
     most = band.chunk / (2 if band.causal else 1) if band.chunk else keys
     share = 0.5 if params.mask.rows > 1 and params.mask.columns > 1 else 1  # a guess at what a mask leaves
+    if machine.arch == 90 and params.d_rounded == 128 and params.h > params.h_k:
+        share *= 2 / 3  # a whole group's sums crowd L2
     return bool(share * min(end - first, most) >= _FUSED_MIN_KEYS[machine.arch, params.d_rounded])
+
+
+def _has_few_waves(params: _C.BackwardParams, machine: Hardware, tile: _C.Tile) -> bool:
+    """Whether the passes would leave so many SMs idle that they gain from running side by side."""
+    query_waves, key_waves = (
+        params.b * heads * math.ceil(rows / tile.rows) / machine.num_sm
+        for heads, rows in ((params.h, params.seqlen_q), (params.h_k, params.seqlen_k))
+    )
+    return bool(query_waves <= 5 or (key_waves <= 3 and params.seqlen_k >= 4 * tile.rows))
 
 
 def _choose_splits(over: _C.Walk, machine: Hardware, sequences: int | None, columns: int, group: int) -> int:

@@ -101,9 +101,9 @@ def spread(walk: _C.Walk, machine: Hardware, splits: int, head_bytes: int) -> bo
     # warp to spare for the draw.
     if is_even or walk.num_atoms <= machine.num_sm:
         return machine.arch == 90 and bool(walk.num_atoms > 8 * machine.num_sm)
-    # Two waves of shrinking atoms even out the SMs. Their heads have to fit in L2, unless so many CTAs stream each of
-    # them side by side that it seldom matters.
-    heads = -(-2 * machine.num_sm // (row_tiles(walk) * splits))
-    affordable = max(machine.l2_bytes // 2 // head_bytes, machine.num_sm // _CTAS_SIDE_BY_SIDE)
-    walk.last_heads = max(1, min(walk.b * walk.h_k, heads, affordable))
+    # Two waves of shrinking atoms even out the SMs, but their heads have to share L2. Many CTAs that stream one head
+    # side by side need less of it.
+    heads, fitting = -(-2 * machine.num_sm // (row_tiles(walk) * splits)), machine.l2_bytes // 2 // head_bytes
+    affordable = max(fitting, machine.num_sm // _CTAS_SIDE_BY_SIDE) if fitting else 1
+    walk.last_heads = min(walk.b * walk.h_k, heads, affordable)
     return True
