@@ -1,14 +1,12 @@
 #include "bind.h"
-#include "locate.h"
+#include "launchers.h"
 
 namespace atomattn {
 
 // The addresses go into a copy, because one struct serves every call with its layout.
 static LocateParams placed(LocateParams params, uintptr_t lens, uintptr_t offsets, uintptr_t table, uintptr_t results) {
-  params.cached_lens.ptr = reinterpret_cast<const void*>(lens);
-  params.cu_seqlens.ptr = reinterpret_cast<const void*>(offsets);
-  params.block_table.ptr = reinterpret_cast<const void*>(table);
-  params.results = reinterpret_cast<int64_t*>(results);
+  set_pointers({lens, offsets, table, results}, params.cached_lens.ptr, params.cu_seqlens.ptr, params.block_table.ptr,
+               params.results);
   return params;
 }
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "bind.h"
-#include "ops.h"
+#include "launchers.h"
 #include "tensors.h"
 
 namespace atomattn {

@@ -72,7 +72,7 @@ foreach(arch ${ATOMATTN_ARCHS})
   add_attention_kernels(${arch} "${cuda_architectures_${arch}}")
   list(APPEND every_architecture ${cuda_architectures_${arch}})
 endforeach()
-add_kernels(portable_kernels "${every_architecture}" cpp/planner.cu cpp/locate.cu cpp/mask.cu cpp/ops.cu)
+add_kernels(portable_kernels "${every_architecture}" cpp/planner.cu cpp/mask.cu cpp/ops.cu)
 set_source_files_properties(cpp/planner.cu PROPERTIES COMPILE_OPTIONS --use_fast_math)
 
 list(JOIN ATOMATTN_ARCHS "," arch_list)

@@ -1,13 +1,19 @@
+// Launches of the small operations around attention.
 #include <algorithm>
 
 #include "atomattn/ops/append.cuh"
 #include "atomattn/ops/append_converted.cuh"
 #include "atomattn/ops/merge.cuh"
 #include "atomattn/ops/sum_parts.cuh"
-#include "ops.h"
+#include "launchers.h"
 
 namespace atomattn {
 namespace {
+
+__global__ void __launch_bounds__(kFlatGridThreads) locate_kernel(const __grid_constant__ LocateParams params) {
+  await_previous_kernel_and_release_next();
+  locate(params, blockIdx.x * kFlatGridThreads + threadIdx.x);
+}
 
 template <int kWidth>
 void launch_append_in_packs(const AppendParams& params, const Destination& on) {
@@ -52,6 +58,18 @@ void launch_sum_parts(const SumParams& params, int device, uintptr_t stream) {
   const Destination on(device, stream);
   params.is_bf16 ? launch_flat<sum_parts_kernel<__nv_bfloat16>>(packs, params, on)
                  : launch_flat<sum_parts_kernel<__half>>(packs, params, on);
+}
+
+void launch_locate(const LocateParams& params, int device, uintptr_t stream) {
+  launch_flat<locate_kernel>(params.num_items(), params, Destination(device, stream));
+}
+
+uint64_t capture_id(int device, uintptr_t stream) {
+  const Destination on(device, stream);
+  cudaStreamCaptureStatus status;
+  unsigned long long id;
+  check_cuda(cudaStreamGetCaptureInfo(on.stream, &status, &id), "asking whether the stream is being captured");
+  return status == cudaStreamCaptureStatusNone ? 0 : id + 1;
 }
 
 }  // namespace atomattn

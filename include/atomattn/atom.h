@@ -47,6 +47,11 @@ struct Request {
   }
 };
 
+// Who a row is. In the walk over keys it is a key, and its position counts among the queries.
+struct RowIdentity {
+  int batch, head, token, position;
+};
+
 // A token whose request shares its first keys with others.
 struct alignas(16) Sharer {
   int32_t token, position;

@@ -1,4 +1,4 @@
-// Arithmetic for code that compiles both with nvcc and with a plain C++ compiler.
+// Arithmetic and search for code that compiles both with nvcc and with a plain C++ compiler.
 #pragma once
 
 #include <cstdint>
@@ -45,6 +45,19 @@ ATOMATTN_HD constexpr T divide_up(T value, U divisor) {
 template <class T, class U>
 ATOMATTN_HD constexpr T round_up(T value, U multiple) {
   return divide_up(value, multiple) * multiple;
+}
+
+// The last index in [0, count) where `holds` is true. It must be true at 0, and stay false once it turns false.
+template <class Predicate>
+ATOMATTN_HD int last_where(int count, Predicate holds) {
+  int low = 0, high = count;
+  while (high - low > 1) {
+    const int middle = low + (high - low) / 2;
+    const bool found = holds(middle);
+    low = found ? middle : low;
+    high = found ? high : middle;
+  }
+  return low;
 }
 
 // A strided vector of int32 or int64, as callers keep their lengths, offsets and slots.

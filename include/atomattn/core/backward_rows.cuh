@@ -1,6 +1,7 @@
-// What backward does once for each row of q, and the two kernels that do it around a pass. Both run at memory speed.
+// The two kernels that go over the rows of q, before and after the passes. Both run at memory speed.
 #pragma once
 
+#include "atomattn/core/deltas.cuh"
 #include "atomattn/core/query_sums.cuh"
 #include "atomattn/launch.cuh"
 
@@ -14,10 +15,10 @@ inline unsigned row_blocks(const BackwardParams& params) {
 }
 
 // Neighbouring blocks take neighbouring heads, which most layouts keep together.
-struct OwnRow {
+struct ThreadRow {
   int batch, token, head, lane;
 
-  explicit CUTE_DEVICE OwnRow(const BackwardParams& params) : head(blockIdx.x % params.h), lane(threadIdx.x % 8) {
+  explicit CUTE_DEVICE ThreadRow(const BackwardParams& params) : head(blockIdx.x % params.h), lane(threadIdx.x % 8) {
     const unsigned blocks = divide_up(params.seqlen_q, kRowsPerBlock), block = blockIdx.x / params.h;
     batch = block / blocks;
     token = block % blocks * kRowsPerBlock + threadIdx.x / 8;
@@ -31,62 +32,11 @@ struct OwnRow {
   }
 };
 
-// A query's base-2 LSE and its D, which kLanes neighbouring lanes find together. Loading is a step of its own, so that
-// several rows can share its latency.
-template <class Element, int kDv, int kLanes>
-class QueryRow {
- public:
-  using Eight = cutlass::AlignedArray<Element, 8>;
-
-  CUTE_DEVICE QueryRow(const BackwardParams& params, int batch, int token, int head)
-      : index_(query_index(params, batch, token, head)),
-        lse_(params.softmax_lse_ptr[index_]),
-        grad_lse_(params.grad_lse_ptr ? params.grad_lse_ptr[index_] : 0.f) {
-    const Element* out = row_of<Element>(params.o, batch, token, head);
-    CUTE_UNROLL
-    for (int i = 0; i < kPieces; ++i) out_[i] = load(params, out, column(i));
-  }
-
-  // Past its end, the row's last columns stand in.
-  static CUTE_DEVICE Eight load(const BackwardParams& params, const Element* row, int column) {
-    return *reinterpret_cast<const Eight*>(row + min(column, params.dv - 8));
-  }
-
-  // Stores both, and returns them. `grad_o_at(column)` gives eight of the row's dO, or zeros past its end.
-  template <class GradOAt>
-  CUTE_DEVICE float2 finish(const BackwardParams& params, GradOAt grad_o_at) const {
-    float sums[2] = {};
-    CUTE_UNROLL
-    for (int i = 0; i < kPieces; ++i) {
-      const Eight gradient = grad_o_at(column(i));
-      CUTE_UNROLL
-      for (int j = 0; j < 8; ++j) sums[j % 2] = fmaf(float(out_[i][j]), float(gradient[j]), sums[j % 2]);
-    }
-    float delta = sums[0] + sums[1];
-    CUTE_UNROLL
-    for (int bit = 1; bit < kLanes; bit *= 2) delta += __shfl_xor_sync(kAllLanes, delta, bit);
-
-    // A row without keys has no gradient, whatever arrives for its LSE.
-    const float2 found = isinf(lse_) ? float2{INFINITY, 0.f} : float2{lse_ * float(M_LOG2E), delta - grad_lse_};
-    if (lane_id() % kLanes == 0) params.softmax_lse_log2_ptr[index_] = found.x, params.dsoftmax_sum[index_] = found.y;
-    return found;
-  }
-
- private:
-  static constexpr int kPieces = kDv / 8 / kLanes;
-
-  static CUTE_DEVICE int column(int piece) { return 8 * (piece * kLanes + threadIdx.x % kLanes); }
-
-  int64_t index_;
-  float lse_, grad_lse_;
-  Eight out_[kPieces];
-};
-
 // Computes D and the base-2 LSE, and zeroes what the main kernels add to.
 template <class Element, int kDv, class Sum>
 static __global__ void __launch_bounds__(kRowThreads)
     prepare_backward_kernel(const __grid_constant__ BackwardParams params) {
-  const OwnRow own(params);
+  const ThreadRow own(params);
   if (blockIdx.x == 0 && threadIdx.x < kBackwardCounters) params.counters[threadIdx.x] = 0;
   using Row = QueryRow<Element, kDv, 8>;
   const int token = min(own.token, params.seqlen_q - 1);
@@ -107,7 +57,7 @@ static __global__ void __launch_bounds__(kRowThreads)
 template <class Element, int kD, class Sum>
 static __global__ void __launch_bounds__(kRowThreads)
     finish_backward_kernel(const __grid_constant__ BackwardParams params) {
-  const OwnRow own(params);
+  const ThreadRow own(params);
   const bool exists = own.token < params.seqlen_q;
   float4 slots[kD / 64][2] = {};
   CUTE_UNROLL

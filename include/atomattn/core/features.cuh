@@ -1,10 +1,16 @@
-// A kernel may be built for fewer features than there are. Even untaken, their branches and their code cost short
-// sequences a tenth of their speed.
+// Which kernel a call takes. One may be built for fewer features than there are: even untaken, their branches and
+// their code cost short sequences a tenth of their speed.
 #pragma once
 
 #include "atomattn/core/variants.cuh"
 
 namespace atomattn {
+
+template <class Element, int kD, int kDv, class Params>
+bool has_heads(const Params& params) {
+  return params.is_bf16 == std::is_same_v<Element, cutlass::bfloat16_t> && params.d_rounded == kD &&
+         params.dv_rounded == kDv;
+}
 
 enum class Features { none, boolean_mask, all };
 

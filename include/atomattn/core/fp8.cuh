@@ -7,7 +7,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include "atomattn/core/gather.cuh"
+#include "atomattn/core/shared_tile.cuh"
 #include "atomattn/params.h"
 
 namespace atomattn {

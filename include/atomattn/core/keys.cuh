@@ -1,9 +1,21 @@
-// Where a request's keys lie in K and V.
+// Where a request's keys lie in K and V, and how they and their page ids are fetched ahead.
 #pragma once
 
+#include "atomattn/core/prefetch.cuh"
 #include "atomattn/core/rows.cuh"
 
 namespace atomattn {
+
+// Where an atom's first key tile starts. In a paged cache that is the start of a box, so no box spans two pages.
+CUTE_DEVICE int first_tile_key(const ForwardArgs& args, const Atom& atom) {
+  return args.by_alignment.div(atom.key_begin) * args.key_alignment;
+}
+
+// Even an atom without keys has one tile, which spares every loop a special case.
+template <int kTileKeys>
+CUTE_DEVICE int num_key_tiles(const ForwardArgs& args, const Atom& atom, int doubling = 0) {
+  return uniform((max(1, divide_up(atom.key_end - first_tile_key(args, atom), kTileKeys)) + doubling) >> doubling);
+}
 
 struct KeyPlace {
   int page, row;
@@ -22,12 +34,11 @@ CUTE_DEVICE KeyPlace place_of_key(const ForwardArgs& args, const Request& reques
 }
 
 // Brings page ids into L1, one sector for each lane from that of `first_key` on. While memory is saturated, a miss
-// takes microseconds. An asynchronous copy to an unused word does this without ever holding up the warp.
+// takes microseconds.
 CUTE_DEVICE void prefetch_pages(const ForwardArgs& args, const Atom& atom, int first_key, int32_t& unused_shared) {
   const int column = args.by_page.div(first_key) + 8 * lane_id(), last = args.by_page.div(max(atom.key_end - 1, 0));
   if (args.is_paged && first_key < atom.key_end && column < last + 8) {
-    cute::SM80_CP_ASYNC_CACHEALWAYS<int32_t>::copy(args.block_table[atom.request.first_page + min(column, last)],
-                                                   unused_shared);
+    prefetch_to_l1(args.block_table[atom.request.first_page + min(column, last)], unused_shared);
   }
 }
 
@@ -36,7 +47,7 @@ CUTE_DEVICE void prefetch_sharers(const ForwardArgs& args, const Atom& atom, int
   if (!atom.is_shared()) return;
   CUTE_NO_UNROLL
   for (int first = 0; first < atom.num_rows; first += 64)
-    cute::SM80_CP_ASYNC_CACHEALWAYS<int32_t>::copy(sharer_of(args, atom, first + 2 * lane_id()).token, unused_shared);
+    prefetch_to_l1(sharer_of(args, atom, first + 2 * lane_id()).token, unused_shared);
 }
 
 // A prefetch of pages covers 256. After an atom's first, this renews it every 64.
@@ -95,11 +106,10 @@ CUTE_DEVICE void prefetch_keys(const ForwardArgs& args, const Atom& atom, int fi
   const Element* row = cache.template row_of<Features::none>(args, atom, key < atom.key_end ? key : INT_MAX);
   // A load makes a better prefetch, but gets in the way of any further keys.
   const bool is_all = atom.next == kNoAtom && atom.key_end - atom.key_begin <= 128;
-  if (row && is_all)
-    cute::SM80_CP_ASYNC_CACHEALWAYS<int32_t>::copy(*reinterpret_cast<const int32_t*>(row), unused_shared);
+  if (row && is_all) prefetch_to_l1(*reinterpret_cast<const int32_t*>(row), unused_shared);
   CUTE_UNROLL
   for (int column = 0; column < 4 * kPanelColumns; column += kPanelColumns) {
-    if (row && column < cache.columns.count) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + column));
+    if (row && column < cache.columns.count) prefetch_to_l2(row + column);
   }
   __syncwarp();
 }

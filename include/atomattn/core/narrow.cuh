@@ -4,8 +4,8 @@
 // An FP8 cache widens in registers. That brings a head's columns in another order, which Q and the result follow.
 #pragma once
 
-#include "atomattn/core/gather.cuh"
 #include "atomattn/core/rows.cuh"
+#include "atomattn/core/shared_tile.cuh"
 
 namespace atomattn {
 

@@ -2,39 +2,10 @@
 #pragma once
 
 #include "atomattn/core/merge.cuh"
+#include "atomattn/core/store_row.cuh"
+#include "atomattn/core/uncovered.cuh"
 
 namespace atomattn {
-
-// Swaps words among the four lanes that share a row: word j of lane i goes to word i of lane j.
-CUTE_DEVICE void transpose_among_four(uint32_t (&words)[4]) {
-  CUTE_UNROLL
-  for (int bit = 1; bit <= 2; bit *= 2) {
-    const bool is_high = lane_id() & bit;
-    CUTE_UNROLL
-    for (int low = 0; low < 4; ++low) {
-      if (low & bit) continue;
-      const uint32_t received = __shfl_xor_sync(kAllLanes, is_high ? words[low] : words[low + bit], bit);
-      words[low] = is_high ? received : words[low];
-      words[low + bit] = is_high ? words[low + bit] : received;
-    }
-  }
-}
-
-// Stores one row of a RowsAsM accumulator times `factor`, 16 bytes a lane. A null `target` stores nothing.
-template <class Element, class Row>
-CUTE_DEVICE void store_row(const Row& row, float factor, Element* target, int num_columns) {
-  CUTE_UNROLL
-  for (int first = 0; first < size(row); first += 8) {
-    uint32_t words[4];
-    CUTE_UNROLL
-    for (int j = 0; j < 4; ++j) words[j] = pack<Element>(row(first + 2 * j) * factor, row(first + 2 * j + 1) * factor);
-    transpose_among_four(words);
-    const int column = 4 * first + lane_id() % 4 * 8;
-    if (target && column < num_columns) {
-      *reinterpret_cast<uint4*>(target + column) = {words[0], words[1], words[2], words[3]};
-    }
-  }
-}
 
 // The functions below finish a warp's 16 rows of a wide atom, from `first_row` on.
 
@@ -86,25 +57,6 @@ CUTE_DEVICE void store_part_and_merge(const ForwardArgs& args, const Atom& atom,
   const RowOutputs<Element> outputs(args, place);
   const bool merges = parts.arrive(args, lane_id() < 16 && lanes_row < atom.num_rows, waits);
   parts.merge<kDv>(args, merges, [&](int lane, const auto& row) { outputs.store(args, atom, lane, row); });
-}
-
-// One warp of each CTA calls `visit(token, head)` for its share of the tokens that a plan does not cover.
-template <class Visit>
-CUTE_DEVICE void for_each_uncovered(const Walk& walk, int heads, Visit visit) {
-  if (!walk.atoms) return;
-  for (int64_t first = blockIdx.x; first < walk.total_q; first += 32 * walk.num_sm) {
-    const int64_t own = first + lane_id() * walk.num_sm;
-    for (uint32_t lanes = __ballot_sync(kAllLanes, own < walk.total_q && !walk.covered[own]); lanes;
-         lanes &= lanes - 1) {
-      CUTE_NO_UNROLL
-      for (int head = 0; head < heads; ++head) visit(int(first + (__ffs(lanes) - 1) * walk.num_sm), head);
-    }
-  }
-}
-
-template <class Element>
-CUTE_DEVICE void clear_row(Element* row, int num_columns) {
-  if (8 * lane_id() < num_columns) reinterpret_cast<uint4*>(row)[lane_id()] = {};
 }
 
 template <class Element>

@@ -2,8 +2,9 @@
 #pragma once
 
 #include "atomattn/core/backward_pass.cuh"
-#include "atomattn/core/backward_rows.cuh"
-#include "atomattn/core/output.cuh"
+#include "atomattn/core/deltas.cuh"
+#include "atomattn/core/store_row.cuh"
+#include "atomattn/core/uncovered.cuh"
 
 namespace atomattn {
 

@@ -72,6 +72,26 @@ struct PartialRow {
   }
 };
 
+// What a finished row's weighted sum is multiplied by, and its LSE.
+struct RowResult {
+  float factor, lse;
+};
+
+CUTE_DEVICE RowResult finish_row(const ForwardArgs& args, RowStats stats, const Atom& atom, int head) {
+  float factor = args.out_scale;
+  if (__builtin_expect(args.varies_by_head, false)) {
+    factor *= args.variants.v_scale.on_device(atom.kv_head);
+    if (const float* sinks = args.variants.sinks_ptr) {
+      if (stats.sum == 0) return {0.f, sinks[head]};
+      const float sink = sinks[head] * float(M_LOG2E), base = fmaxf(stats.base, sink);
+      const float decay = fast_exp2(stats.base - base);
+      stats = {base, stats.sum * decay + fast_exp2(sink - base)};
+      factor *= decay;
+    }
+  }
+  return {factor * stats.normalizer(), stats.lse()};
+}
+
 // Each lane knows where one row goes, so a warp works out all its rows' addresses at once.
 template <class Element>
 struct RowOutputs {

@@ -1,48 +1,11 @@
-// Where an atom's rows lie in q, the output and the LSE.
+// The rows of a forward atom: where they lie in q, the output and the LSE, and what each of them sees.
 #pragma once
 
-#include "atomattn/core/fp8.cuh"
+#include "atomattn/core/forward_args.cuh"
 #include "atomattn/core/scores.cuh"
 #include "atomattn/core/softmax.cuh"
-#include "atomattn/params.h"
 
 namespace atomattn {
-
-template <class Element, int kD, int kDv, class Params>
-bool has_heads(const Params& params) {
-  return params.is_bf16 == std::is_same_v<Element, cutlass::bfloat16_t> && params.d_rounded == kD &&
-         params.dv_rounded == kDv;
-}
-
-// The params as a kernel takes them, with its divisions prepared.
-struct ForwardArgs : ForwardParams {
-  // What a plain call reads lies together, since each line of params costs a small call a cache miss.
-  Divisor by_group, by_page, by_alignment;
-  bool rows_form_boxes;  // whether any aligned 16 rows are a rectangle of tokens and heads
-  bool varies_by_head;   // whether finishing a row takes more than out_scale
-  bool has_rare_band;    // chunks, spans or a tree
-  float out_scale;
-  ScoreRule rule;
-  int is_raw;  // 1 for an FP8 cache, whose strides here count pairs of its numbers
-  Widening widening;
-
-  explicit ForwardArgs(const ForwardParams& params)
-      : ForwardParams(params),
-        by_group(h_h_k_ratio),
-        by_page(greater(page_size, 1)),
-        by_alignment(key_alignment),
-        rows_form_boxes((h_h_k_ratio & (h_h_k_ratio - 1)) == 0 && tile_rows % h_h_k_ratio == 0),
-        varies_by_head(variants.sinks_ptr || variants.v_scale.ptr),
-        has_rare_band(attention_chunk > 0 || token_keys),
-        out_scale(Dropout(variants).scale * variants.v_scale.on_host()),
-        rule(params, params),
-        is_raw(kv_type != CacheType::like_q),
-        widening(params) {
-    for (int64_t* stride :
-         {&k_batch_stride, &k_row_stride, &k_head_stride, &v_batch_stride, &v_row_stride, &v_head_stride})
-      *stride >>= is_raw;
-  }
-};
 
 struct RowPlace {
   int batch, token, head;
@@ -148,37 +111,6 @@ CUTE_DEVICE void apply_dropout(const ForwardArgs& args, const Atom& atom, int fi
                                int listed_key) {
   if (kFeatures == Features::all && __builtin_expect(args.rule.dropout.is_on, false))
     drop_weights<View>(reread(args), reread(atom), first_row, weights, listed_key);
-}
-
-// What a finished row's weighted sum is multiplied by, and its LSE.
-struct RowResult {
-  float factor, lse;
-};
-
-CUTE_DEVICE RowResult finish_row(const ForwardArgs& args, RowStats stats, const Atom& atom, int head) {
-  float factor = args.out_scale;
-  if (__builtin_expect(args.varies_by_head, false)) {
-    factor *= args.variants.v_scale.on_device(atom.kv_head);
-    if (const float* sinks = args.variants.sinks_ptr) {
-      if (stats.sum == 0) return {0.f, sinks[head]};
-      const float sink = sinks[head] * float(M_LOG2E), base = fmaxf(stats.base, sink);
-      const float decay = fast_exp2(stats.base - base);
-      stats = {base, stats.sum * decay + fast_exp2(sink - base)};
-      factor *= decay;
-    }
-  }
-  return {factor * stats.normalizer(), stats.lse()};
-}
-
-// Where an atom's first key tile starts. In a paged cache that is the start of a box, so no box spans two pages.
-CUTE_DEVICE int first_tile_key(const ForwardArgs& args, const Atom& atom) {
-  return args.by_alignment.div(atom.key_begin) * args.key_alignment;
-}
-
-// Even an atom without keys has one tile, which spares every loop a special case.
-template <int kTileKeys>
-CUTE_DEVICE int num_key_tiles(const ForwardArgs& args, const Atom& atom, int doubling = 0) {
-  return uniform((max(1, divide_up(atom.key_end - first_tile_key(args, atom), kTileKeys)) + doubling) >> doubling);
 }
 
 }  // namespace atomattn

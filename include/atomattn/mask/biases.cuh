@@ -6,11 +6,6 @@
 
 namespace atomattn {
 
-// Who a row is. In the walk over keys it is a key, and its position counts among the queries.
-struct RowIdentity {
-  int batch, head, token, position;
-};
-
 // kMostLoads go out at once. The tests against `num_keys` also keep ptxas from starting more, and then spilling.
 template <class View, bool kIsMirrored, int kMostLoads>
 struct BiasAdder {

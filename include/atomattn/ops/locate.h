@@ -1,7 +1,7 @@
 // Finds where new tokens go in a paged cache, for callers that give lengths and a block table instead of slots.
 #pragma once
 
-#include "atomattn/plan/search.h"
+#include "atomattn/portable.h"
 
 namespace atomattn {
 
@@ -35,9 +35,9 @@ ATOMATTN_HD int64_t slot_at(const LocateParams& params, int request, int64_t pos
 ATOMATTN_HD void locate_token(const LocateParams& params, int token) {
   int64_t slot = -1, position = 0;
   if (params.num_requests > 0) {
-    const int request = params.cu_seqlens.ptr ? plan::last_where(params.num_requests,
-                                                                 [&](int i) { return params.cu_seqlens[i] <= token; })
-                                              : token / params.tokens_per_request;
+    const int request = params.cu_seqlens.ptr
+                            ? last_where(params.num_requests, [&](int i) { return params.cu_seqlens[i] <= token; })
+                            : token / params.tokens_per_request;
     const int64_t first = params.first_token(request), cached = params.cached_lens[request];
     if (cached >= 0 && first <= token && token < params.first_token(request + 1)) {
       position = cached + token - first;

@@ -1,7 +1,6 @@
 // Spans and tree masks give each token keys of its own. They are prepared here once, for all layers to read.
 #pragma once
 
-#include "atomattn/plan/search.h"
 #include "atomattn/plan/workspace.h"
 
 namespace atomattn::plan {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "atomattn/plan/costs.h"
-#include "atomattn/plan/search.h"
 #include "atomattn/plan/workspace.h"
 
 namespace atomattn::plan {

@@ -1,6 +1,7 @@
 // How an owner of keys adds its share of grad_q to the sum in memory: dQ += dS^T K.
 #pragma once
 
+#include "atomattn/core/query_sums.cuh"
 #include "atomattn/sm80/backward_config.cuh"
 #include "atomattn/sm80/mma.cuh"
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "atomattn/core/features.cuh"
-#include "atomattn/core/prepare_forward.cuh"
 #include "atomattn/sm80/forward_narrow.cuh"
 #include "atomattn/sm80/forward_wide.cuh"
 #include "atomattn/tiles.h"

@@ -2,7 +2,7 @@
 // each load of the other operand.
 #pragma once
 
-#include "atomattn/core/gather.cuh"
+#include "atomattn/core/shared_tile.cuh"
 
 namespace atomattn::sm80 {
 

@@ -13,14 +13,13 @@ CUTE_DEVICE Sequence own_sequence(const BackwardArgs& args, const Request& reque
 // Brings into L2 what the math warps will find D from.
 template <class Config>
 CUTE_DEVICE void prefetch_outputs(const BackwardArgs& args, const Atom& atom) {
-  const auto prefetch = [](const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); };
   CUTE_NO_UNROLL
   for (int row = lane_id(); row < atom.num_rows; row += 32) {
     const int token = atom.request.first_token + atom.first_row + row;
     const auto* out = row_of<typename Config::Element>(args.o, atom.request.batch, token, atom.kv_head);
     CUTE_UNROLL
-    for (int column = 0; column < Config::kDv; column += 32) prefetch(out + min(column, args.dv - 1));
-    prefetch(args.softmax_lse_ptr + query_index(args, atom.request.batch, token, atom.kv_head));
+    for (int column = 0; column < Config::kDv; column += 32) prefetch_to_l2(out + min(column, args.dv - 1));
+    prefetch_to_l2(args.softmax_lse_ptr + query_index(args, atom.request.batch, token, atom.kv_head));
   }
   __syncwarp();
 }

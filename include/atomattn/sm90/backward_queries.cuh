@@ -5,6 +5,7 @@
 // themselves tell so.
 #pragma once
 
+#include "atomattn/core/query_sums.cuh"
 #include "atomattn/sm90/backward_config.cuh"
 #include "atomattn/sm90/wgmma.cuh"
 

@@ -1,7 +1,6 @@
 // Launches the forward kernel from its params.
 #pragma once
 
-#include "atomattn/core/prepare_forward.cuh"
 #include "atomattn/sm90/forward_kernel.cuh"
 #include "atomattn/sm90/tma.cuh"
 

@@ -2,6 +2,7 @@
 // Each has its own ring, so none holds up another, and all run ahead across atoms.
 #pragma once
 
+#include "atomattn/core/gather.cuh"
 #include "atomattn/core/keys.cuh"
 #include "atomattn/core/output.cuh"
 #include "atomattn/sm90/forward_config.cuh"

@@ -1,6 +1,7 @@
 // The warp that finds a CTA's atoms and hands them to the other warps.
 #pragma once
 
+#include "atomattn/core/prefetch.cuh"
 #include "atomattn/core/queue.cuh"
 #include "atomattn/launch.cuh"
 #include "atomattn/plan/dense.h"
@@ -43,8 +44,7 @@ CUTE_DEVICE bool is_last(AtomRing::Position atoms) {
 CUTE_DEVICE void prefetch_plan(const Walk& walk, int32_t& unused_shared) {
   if (!walk.atoms || threadIdx.x / 4 != 8) return;
   const void* record = threadIdx.x % 4 < 2 ? static_cast<const void*>(walk.atoms + blockIdx.x) : walk.schedule;
-  cute::SM80_CP_ASYNC_CACHEALWAYS<int32_t>::copy(static_cast<const int32_t*>(record)[threadIdx.x % 2 * 8],
-                                                 unused_shared);
+  prefetch_to_l1(static_cast<const int32_t*>(record)[threadIdx.x % 2 * 8], unused_shared);
 }
 
 // It reads the plan without waiting for the kernel before ours.

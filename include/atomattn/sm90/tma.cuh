@@ -6,7 +6,7 @@
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
-#include "atomattn/core/gather.cuh"
+#include "atomattn/core/shared_tile.cuh"
 #include "atomattn/cuda_call.h"
 #include "atomattn/sm90/ring.cuh"
 

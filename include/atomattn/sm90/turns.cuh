@@ -29,6 +29,7 @@ struct Turns {
 };
 
 // Of two warpgroups, one may read an atom's tiles while the other skips them. The reader then hands over a baton.
+// The other catches up in its very next atom, which the reader cannot pass alone, so no two batons are ever due.
 struct Relay {
   int group;
   bool has_skipped = false;

@@ -3,7 +3,7 @@
 
 #include <cute/atom/mma_atom.hpp>
 
-#include "atomattn/core/gather.cuh"
+#include "atomattn/core/shared_tile.cuh"
 
 namespace atomattn::sm90 {
 
