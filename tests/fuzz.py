@@ -7,12 +7,9 @@ import sys
 import threading
 import time
 import warnings
-from unittest import mock
 
 import torch
 from fuzz_cases import draw
-
-from atomattn.params import backward
 
 
 def run(seeds, device, *, backend=None, only="", seconds=float("inf")):
@@ -27,8 +24,7 @@ def run(seeds, device, *, backend=None, only="", seconds=float("inf")):
         alarm = threading.Timer(10, print, [f"SLOW {case} has run for 10 s: {case.drawn}"], {"flush": True})
         alarm.start()
         try:
-            with mock.patch.dict(backward._FUSED_MIN_KEYS, {(90, 128): backward._FUSED_MIN_KEYS[90, 64]}):
-                case.check(device, backend)
+            case.check(device, backend)
             counts.update(["passed", type(case).__name__.lower()])
         except Exception as error:
             counts["failed"] += 1

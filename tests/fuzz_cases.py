@@ -11,6 +11,7 @@ import torch
 import variants
 from batches import dirty_memory, make_batch, random_spans, random_trees, share_pages
 from problems import KERNEL_SIZES, Results, make_problem
+from schedules import SCHEDULES, backward_schedule
 from views import VIEWS
 
 import atomattn
@@ -132,12 +133,13 @@ class Training(Case):
         placed = replace(problem, offsets=self.place_all(problem.offsets), options=options, **tensors)
 
         route = self.pick("backward", ["autograd", "autograd", "alone", "recomputing"])
-        if route == "autograd":
-            results = placed.run()
-        else:
-            with dirty_memory(), torch.no_grad():
-                forward = placed.attend(*placed.inputs)
-                results = *forward, *placed.backward(*(forward if route == "alone" else (None, None)))
+        with backward_schedule(self.pick("schedule", list(SCHEDULES))):
+            if route == "autograd":
+                results = placed.run()
+            else:
+                with dirty_memory(), torch.no_grad():
+                    forward = placed.attend(*placed.inputs)
+                    results = *forward, *placed.backward(*(forward if route == "alone" else (None, None)))
         problem.check(Results(*(x.to(self.home) for x in results)))
 
 

@@ -8,6 +8,7 @@ import torch
 from accuracy import assert_close_to_float32, assert_same_bits
 from jumps import JUMPS, add_score_jumps
 from problems import KERNEL_SIZES, KINDS, LONG, SHORT, Results, check_random_problem, make_problem
+from schedules import SCHEDULES, backward_schedule
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from views import VIEWS
 
@@ -37,9 +38,23 @@ def test_only_long_keys_take_the_fused_backward_pass(lengths, size):
         assert bool(built.dq_accum_ptr) == (lengths in LONG.values() and not deterministic)
 
 
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_any_schedule_can_be_forced(schedule):
+    problem = make_problem(SHORT["dense"], "cpu")
+    with backward_schedule(schedule):
+        built = params.backward_params(problem.grad_out, *problem.inputs, problem.grad_out, params.Band()).params
+    assert (bool(built.dq_accum_ptr), built.side_by_side) == (schedule == "fused", schedule == "side-by-side")
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("sizes", [*KERNEL_SIZES, (96, 96), (80, 40)], ids=str)
 class TestSchedules:
+    @over(SHORT)
+    @pytest.mark.parametrize("schedule", SCHEDULES)
+    def test_each_schedule(self, schedule, lengths, dtype, sizes):
+        with backward_schedule(schedule):
+            check_random_problem(lengths, "cuda", dtype=dtype, sizes=sizes, window=(140, 9), padding=(2, 3))
+
     @over(KINDS)
     def test_backward_in_parts(self, monkeypatch, lengths, sizes):
         monkeypatch.setattr(backward, "_choose_splits", lambda *_: 3)
