@@ -2,8 +2,9 @@
 
 import argparse
 import importlib.util
+import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -43,6 +44,17 @@ def start(parser: argparse.ArgumentParser, only: Sequence[str], workloads: Seque
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     return chosen
+
+
+def add_random_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--random", type=int, metavar="COUNT", help="races the first COUNT random workloads instead")
+
+
+def summarise(title: str, ratios: Mapping[str, float | None]) -> None:
+    """Prints the geometric mean of the workloads' ratios, and the lowest ones."""
+    if known := sorted((ratio, name) for name, ratio in ratios.items() if ratio):
+        print(f"{title}: a geometric mean of {statistics.geometric_mean(ratio for ratio, _ in known):.2f}. The lowest:")
+        print(*(f"  {ratio:.2f} {name}" for ratio, name in known[:5]), sep="\n")
 
 
 def table_row(name: str, cells: Sequence[str], width: int = 14) -> str:

@@ -8,16 +8,15 @@ only where the page size is a multiple of 256.
 """
 
 import dataclasses
-import statistics
 import sys
 
 import chart
 import torch
-from command import make_parser, start, table_row
+from command import add_random_option, make_parser, start, summarise, table_row
 from contenders import ATOMATTN, PEERS, PagedContender
 from timing import time_calls
 from tqdm import tqdm
-from workloads import WORKLOADS, Inputs, Workload
+from workloads import WORKLOADS, Inputs, Workload, draw
 
 from atomattn import reference
 
@@ -59,11 +58,12 @@ def result_cells(workload: Workload, times: Times, contenders: list[PagedContend
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--page-size", type=int, help="replaces every workload's page size")
+    add_random_option(parser)
     chart.add_options(parser)
     args = parser.parse_args()
     workloads = [
         dataclasses.replace(workload, page_size=args.page_size or workload.page_size)
-        for workload in start(parser, args.only, WORKLOADS)
+        for workload in start(parser, args.only, list(map(draw, range(args.random))) if args.random else WORKLOADS)
     ]
     contenders = [ATOMATTN, *(peer for peer in PEERS if peer.is_installed())]
     print(table_row("workload", [*(f"{who.name} us" for who in contenders), "TB/s", "TFLOP/s", "ratio"]))
@@ -77,8 +77,7 @@ def main() -> None:
         for workload, times in zip(workloads, results, strict=True)
     ]
     chart.draw(args, f"Serving on an {torch.cuda.get_device_name()}", rows)
-    if ratios := list(filter(None, map(ratio, results))):
-        print(f"Geometric mean of the ratios: {statistics.geometric_mean(ratios):.2f}")
+    summarise("Against the best peer", {str(x): ratio(times) for x, times in zip(workloads, results, strict=True)})
     if any(times[ATOMATTN] is None for times in results):
         sys.exit("atomattn gave a wrong result: its error is more than twice that of plain PyTorch.")
 

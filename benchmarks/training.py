@@ -9,19 +9,18 @@ the peak beyond the inputs, results included. Plain PyTorch runs only where its 
 """
 
 import functools
-import statistics
 import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import chart
 import torch
-from command import make_parser, start, table_row
+from command import add_random_option, make_parser, start, summarise, table_row
 from timing import time_calls
 from torch import Tensor
 from tqdm import tqdm
 from training_contenders import ATOMATTN, PASSES, PEERS, PLAIN, TrainingContender, forward_and_backward
-from training_workloads import WORKLOADS, Workload
+from training_workloads import WORKLOADS, Workload, draw
 
 from atomattn import reference
 
@@ -44,7 +43,7 @@ def measure(run: Callable[..., list[Tensor]], tensors: Sequence[Tensor]) -> Cost
 
 
 def make_judge(workload: Workload, tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
-    """The judge says whether a sample of the output and gradients has at most twice the reference's error in bf16."""
+    """The judge says whether a sample of the output and gradients has at most twice the plain reference's error."""
     samples = [workload.sample(x) for x in tensors]
     define = functools.partial(
         forward_and_backward, lambda q, k, v: reference.attention(q, k, v, causal=workload.causal)
@@ -94,9 +93,10 @@ def result_cells(flops: float, costs: Costs, contenders: list[TrainingContender]
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--forward-only", nargs="+", default=[], metavar="PEER", help="peers built without backward")
+    add_random_option(parser)
     chart.add_options(parser)
     args = parser.parse_args()
-    workloads = start(parser, args.only, WORKLOADS)
+    workloads = start(parser, args.only, list(map(draw, range(args.random))) if args.random else WORKLOADS)
     contenders = [ATOMATTN, *(peer for peer in PEERS if peer.is_installed()), PLAIN]
     titles = [*(f"{who.name} us" for who in contenders), "TFLOP/s", "vs peer", "vs plain", "atomattn MB", "plain MB"]
     print(table_row("workload", titles, width=12))
@@ -112,8 +112,8 @@ def main() -> None:
     chart.draw(args, f"Training on an {torch.cuda.get_device_name()}", rows)
 
     for name in PASSES:
-        if ratios := list(filter(None, (ratio(costs[name], PEERS) for costs in results))):
-            print(f"Geometric mean against the best peer, {name}: {statistics.geometric_mean(ratios):.2f}")
+        ratios = {str(x): ratio(costs[name], PEERS) for x, costs in zip(workloads, results, strict=True)}
+        summarise(f"Against the best peer, {name}", ratios)
     if any(costs[name][ATOMATTN] is None for costs in results for name in PASSES):
         sys.exit("atomattn gave a wrong result: its error is more than twice that of plain PyTorch.")
 

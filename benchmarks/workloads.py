@@ -27,6 +27,12 @@ class Workload:
     # Levels of a prefix tree, as (keys, requests): each run of so many requests has the same pages for so many keys.
     prefixes: tuple[tuple[int, int], ...] = ()
 
+    def __str__(self) -> str:
+        batch = f"{len(self.requests)} requests with {sum(self.q_lens)} new tokens and {sum(self.kv_lens)} keys"
+        return (
+            f"{self.name}: {batch}, heads {self.heads_q}/{self.heads_kv} of {self.head_dim}, pages of {self.page_size}"
+        )
+
     @property
     def q_lens(self) -> list[int]:
         return [q_len for q_len, _ in self.requests]
@@ -90,6 +96,24 @@ def sharing(name: str, count: int, *prefixes: tuple[int, int]) -> Workload:
 
 def prompts(count: int, median_length: int) -> list[tuple[int, int]]:
     return [(kv_len, kv_len) for _, kv_len in decodes(count, median_length)]
+
+
+def draw(seed: int) -> Workload:
+    """A random step of decodes, speculation, prefill or a mix, with at most about a gigabyte of cache."""
+    rng = random.Random(seed)
+    heads_kv, group = rng.choice([1, 2, 4, 8, 8, 16]), rng.choice([1, 2, 4, 4, 5, 7, 8])
+    head_dim, page_size = rng.choice([64, 96, 128, 128, 128, 192, 256]), rng.choice([1, 16, 16, 32, 64, 256])
+    length = int(2 ** rng.uniform(7, 14))
+    count = max(1, min(int(2 ** rng.uniform(0, 8)), 2**28 // (length * heads_kv * head_dim)))
+    chunk = int(2 ** rng.uniform(6, 11))
+    kinds = {
+        "decode": decodes(count, length),
+        "speculative": decodes(count, length, new_tokens=rng.randint(2, 8)),
+        "mixed": [*decodes(count, length), (chunk, chunk + length)],
+        "prefill": prompts(min(count, 8), min(length, 2000)),
+    }
+    kind = rng.choice(list(kinds))
+    return Workload(f"random/{seed}-{kind}", kinds[kind], group * heads_kv, heads_kv, head_dim, page_size)
 
 
 WORKLOADS = [
