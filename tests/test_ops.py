@@ -5,10 +5,12 @@ import torch
 from accuracy import assert_same_bits
 from batches import make_batch
 from problems import make_problem
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import atomattn
+from atomattn.backends import choice
 from atomattn.compat import bhsd
 
 # Each entry point has a function that takes a device and a size. It returns a call, and the arguments for that size.
@@ -203,3 +205,36 @@ def test_autocast_inside_a_graph(device):
     attend = torch.compile(atomattn.attention, fullgraph=True, backend="aot_eager")
     with torch.autocast(device.type, torch.bfloat16):
         assert_same_bits(attend(*(x.float() for x in problem.inputs)), problem.run().out)
+
+
+@pytest.mark.parametrize("wrapped", ["k", "v", "mask", "sinks", "grad_out"])
+def test_a_collectives_result_beside_a_plain_q(device, wrapped):
+    """Such a tensor has a plain one's layout but a null address, so a kernel must get what it wraps."""
+    tensors = {name: torch.randn(1, 2, 9, 64, device=device).bfloat16() for name in ("q", "k", "v", "grad_out")}
+    tensors |= {"mask": torch.randn(9, 9, device=device), "sinks": torch.randn(2, device=device)}
+
+    def run(q, grad_out, **others):
+        q = q.clone().requires_grad_()
+        out = atomattn.attention(q, **others, deterministic=True)
+        return out, *torch.autograd.grad(out, q, grad_out)
+
+    def watched(prepare):
+        def prepare_watched(*layout):
+            launch = prepare(*layout)
+
+            def launch_watched(*arguments):
+                assert all(x.data_ptr() for x in tree_leaves(arguments) if isinstance(x, torch.Tensor))
+                return launch(*arguments)
+
+            return launch_watched
+
+        return prepare_watched
+
+    with choice.wrapped_by(lambda _, implementation: implementation._make(map(watched, implementation))):
+        assert_same_bits(run(**tensors | {wrapped: AsyncCollectiveTensor(tensors[wrapped])}), run(**tensors))
+
+
+def test_a_collectives_result_among_the_parts_of_a_merge(device):
+    outs, lses = torch.randn(2, 5, 2, 64, device=device), torch.randn(2, 2, 5, device=device)
+    merged = atomattn.merge_states([outs[0], AsyncCollectiveTensor(outs[1])], [lses[0], AsyncCollectiveTensor(lses[1])])
+    assert_same_bits(merged, atomattn.merge_states(outs.unbind(), lses.unbind()))

@@ -24,9 +24,10 @@ def merge_states(outs: Sequence[Tensor], lses: Sequence[Tensor], *, out: Tensor 
     if not outs or len(outs) != len(lses):
         raise ValueError(f"outs and lses must have the same length of at least 1, not {len(outs)} and {len(lses)}")
 
+    tensors = *outs, *lses, out
     tracing.refuse_tangents(*outs, *lses)
-    is_traced = tracing.is_traced(outs[0])
-    needs_grad = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in (*outs, *lses, out))
+    is_traced = tracing.any_traced(tensors)
+    needs_grad = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in tensors)
     if not (is_traced or needs_grad):
         return _merge(outs, lses, out)
 

@@ -1,6 +1,6 @@
 """Registered torch ops. A call goes through its op only where torch needs to see it, since that costs host time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -12,12 +12,19 @@ Implementation = TypeVar("Implementation", bound=Callable[..., Any])
 
 library = torch.library.Library("atomattn", "DEF")  # type: ignore[no-untyped-call]
 
+_PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
+
 
 def is_traced(tensor: object) -> bool:
     """Whether a compiler, a dispatch mode, a `torch.func` transform or a tensor subclass watches this call."""
     if is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
         return True
     return type(tensor) is not Tensor and isinstance(tensor, Tensor) and type(tensor) is not torch.nn.Parameter
+
+
+def any_traced(tensors: Sequence[object]) -> bool:
+    """Whether `is_traced` holds for any of them. A subclass, such as a collective's result, may have no address."""
+    return is_traced(tensors[0]) or (not _PLAIN.issuperset(map(type, tensors)) and any(map(is_traced, tensors)))
 
 
 def refuse_tangents(*tensors: object) -> None:

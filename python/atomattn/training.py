@@ -146,7 +146,8 @@ def varlen_attention(
     every sequence get zeros, in the output and in the gradients. `spans` is [T, 2]: a token also sees its sequence's
     keys in [start, end), a range that is empty or holds the token itself.
     """
-    checks.tensor("cu_seqlens_q", cu_seqlens_q, "batch + 1")
+    if not isinstance(cu_seqlens_q, Tensor):  # Without offsets, the call would pass for a dense one.
+        checks.tensor("cu_seqlens_q", cu_seqlens_q, "batch + 1")
     options = check_options(causal, window, None, chunk, backend, deterministic, scale, softcap, dropout_p)
     extras = Extras(None, sinks, None, alibi_slopes, dropout_seed, cu_seqlens_q, cu_seqlens_k, spans)
     return attend(q, k, v, extras, options, return_lse)
@@ -207,10 +208,11 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, extras: Extras | tuple[()], options: Options, return_lse: bool
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Dense or packed attention, once its options have been checked."""
-    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
-        check_inputs(options, q, k, v, Extras(*extras))
-    if sharding.is_sharded(q):
-        return sharding.attend(attend, q, k, v, Extras(*extras), options, return_lse)
+    if not type(q) is type(k) is type(v) is Tensor:
+        if not all(isinstance(x, Tensor) for x in (q, k, v)):
+            check_inputs(options, q, k, v, Extras(*extras))
+        if sharding.is_sharded(q):
+            return sharding.attend(attend, q, k, v, Extras(*extras), options, return_lse)
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(q.device.type):
         dtype = torch.get_autocast_dtype(q.device.type)
         q, k, v = (x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in (q, k, v))
