@@ -6,6 +6,7 @@ from accuracy import assert_accurate, assert_accurate_lse, assert_accurate_paged
 from batches import make_batch
 
 from atomattn import reference
+from atomattn.cache import prepare_append
 from atomattn.compat import flash_attn, flash_attn_3, flash_cache
 
 CAPACITY, CACHED = 48, [30, 7, 16]
@@ -138,6 +139,34 @@ def test_packed_new_tokens_with_their_own_rotary_positions(device):
             out[rows], lse[:, rows], rotated(q[rows], positions, cos, sin, True), *expected[:, i, :end], causal=True
         )
     assert_same_bits(caches, expected)
+
+
+@pytest.mark.parametrize("shared_first", [False, True])
+def test_rotary_with_offsets_that_are_one_tensor_or_two(device, monkeypatch, shared_first):
+    """Only with one does the append rotate q too, and layouts do not tell the two cases apart."""
+
+    def prepare_checked(*layout):
+        append, rotates_q = prepare_append(*layout), layout[6] is not None
+
+        def append_checked(*arguments):
+            assert (arguments[5].q is not None) == rotates_q
+            append(*arguments)
+
+        return append_checked
+
+    monkeypatch.setattr("atomattn.cache.prepare_append", prepare_checked)
+    flash_cache._kept.cache_clear()
+    offsets, lengths = torch.tensor([0, 3, 3, 8], device=device), torch.tensor(CACHED, device=device)
+    q, k, v, caches = random(device, 8, 4, 64), *random(device, 2, 8, 2, 64), random(device, 2, 3, CAPACITY, 2, 64)
+    turns = torch.randint(4, (CAPACITY, 32), device=device) * torch.pi / 2
+    arguments = q, *caches, k, v, None, turns.cos().round(), turns.sin().round(), lengths
+    outs = [
+        flash_attn_3.flash_attn_with_kvcache(
+            *arguments, cu_seqlens_q=offsets, cu_seqlens_k_new=offsets if is_shared else offsets.clone(), causal=True
+        )
+        for is_shared in (shared_first, not shared_first)
+    ]
+    assert_same_bits(*outs)
 
 
 def sglang_call(batch, **more):

@@ -25,6 +25,7 @@ class Appender:
         self._is_banded = planning.causal or planning.left >= 0 or planning.right >= 0 or planning.chunk > 0
         self._locate: slots.Locator | None = None
         self._append: cache.Append | None = None
+        self._rotates_q = False
 
     def __call__(
         self, q: Tensor, k_cache: Tensor, v_cache: Tensor, batch: Batch, new: NewTokens, scores: Scores
@@ -51,7 +52,10 @@ class Appender:
             positions = _positions(tokens, starts, new_offsets)
         # Queries that see every key all take the position of their request's first.
         counts_up = self._is_banded or (offsets is None and q.shape[0] == cached.shape[0])
-        if counts_up and offsets is new_offsets and q.shape[0] == tokens:
+        rotates_q = counts_up and offsets is new_offsets and q.shape[0] == tokens
+        if rotates_q != self._rotates_q:  # Layouts do not tell whether the two offsets are one tensor.
+            self._append, self._rotates_q = None, rotates_q
+        if rotates_q:
             return q, Rotary(q, cos, sin, positions)
         q_positions = _positions(len(q), starts, offsets)
         if not counts_up:
