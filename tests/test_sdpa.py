@@ -114,12 +114,28 @@ def test_what_has_no_kernel_works_as_in_torch(device, sdpa, dtype, size, dropout
     torch.testing.assert_close(*results)
 
 
-@pytest.mark.parametrize("batch", [0, 5])
-def test_three_dimensions_take_any_batch(device, sdpa, monkeypatch, batch):
+@pytest.mark.parametrize("leading", [(5,), (1, 5)], ids=str)
+def test_any_number_of_heads(device, sdpa, monkeypatch, leading):
     monkeypatch.setattr("atomattn.compat.sdpa.MAX_HEADS", 4)
-    q, mask = torch.randn(batch, 9, 32, device=device).bfloat16(), torch.randn(batch, 1, 9, device=device).bfloat16()
-    expected = scaled_dot_product_attention(q[:, None], q[:, None], q[:, None], mask[:, None])[:, 0]
-    assert torch.equal(sdpa(q, q, q, mask), expected)
+    monkeypatch.setattr("atomattn.checks.MAX_HEADS", 4)
+    q, mask = (torch.randn(*leading, *shape, device=device).bfloat16() for shape in [(9, 32), (1, 9)])
+    expected = scaled_dot_product_attention(*[q.view(5, 1, 9, 32)] * 3, mask.view(5, 1, 1, 9))
+    assert torch.equal(sdpa(q, q, q, mask), expected.view(q.shape))
+
+
+@pytest.mark.parametrize("is_routed", [False, True])
+@pytest.mark.parametrize(
+    ("leading", "rows", "keys", "size_v"),
+    [((2, 0), 4, 5, 8), ((0, 3), 4, 5, 8), ((0,), 4, 5, 8), ((2, 3), 0, 5, 8), ((2, 3), 4, 0, 8), ((2, 3), 4, 5, 0)],
+    ids=str,
+)
+def test_empty_inputs_give_zeros_as_in_torch(device, is_routed, leading, rows, keys, size_v):
+    shapes = (rows, 16), (keys, 16), (keys, size_v), (rows, keys)
+    inputs = [torch.randn(*leading, *shape, device=device).bfloat16().requires_grad_() for shape in shapes]
+    with register(device.type) if is_routed else contextlib.nullcontext():
+        out = (functional.scaled_dot_product_attention if is_routed else scaled_dot_product_attention)(*inputs)
+    expected = [inputs[0].new_zeros(*leading, rows, size_v), *map(torch.zeros_like, inputs)]
+    torch.testing.assert_close([out, *torch.autograd.grad(out.sum(), inputs)], expected, rtol=0, atol=0)
 
 
 def test_heads_that_do_not_fit_are_refused(device, sdpa):
