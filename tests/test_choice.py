@@ -35,6 +35,7 @@ def select(monkeypatch):
         ({"optimize": "memory"}, "triton", "cute", "better for memory"),
         ({"optimize": "precision"}, "torch", "cute", "better for precision"),
         ({"device": "cpu"}, "torch", "cute", "CUDA"),
+        ({"backend": "torch", "size": 600}, "torch", "cute", "at most 256"),
         ({"backend": "triton:rows=32"}, "triton:rows=32", "cute", "asked for"),
     ],
     ids=str,

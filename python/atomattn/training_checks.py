@@ -1,6 +1,5 @@
 """What dense and packed attention require of their arguments."""
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -82,9 +81,7 @@ def check_inputs(options: Options, q: Tensor, k: Tensor, v: Tensor, extras: Extr
     dims = ("tokens", "heads", "head_size") if is_packed else ("batch", "heads", "length", "head_size")
     checks.tensor("q", q, *dims)
     checks.tensor("v", v, *dims)
-    # Only the torch backend has no tiles that a head must fit.
-    check_size = functools.partial(checks.whole, least=1) if options.backend == "torch" else checks.head_size
-    head_dims = check_size("q's head size", q.shape[-1]), check_size("v's head size", v.shape[-1])
+    head_dims = choice.head_sizes(q, v, options.backend)
     sizes: dict[str, int | None] = dict.fromkeys(dims) | {"head_size": head_dims[0]}
     backend = choice.select(q.device, q.dtype, head_dims, options.backend).backend
     checks.like("k", k, q, **sizes | ({} if is_packed else {"batch": q.shape[0]}))

@@ -65,8 +65,13 @@ def select_backend(
     for name, x in (("q", q), ("k", k), ("v", v)):
         if not isinstance(x, Tensor) or x.dim() not in (3, 4):
             raise TypeError(f"{name} must be a tensor with 3 or 4 dimensions")
-    sizes = checks.head_size("k's head size", k.shape[-1]), checks.head_size("v's head size", v.shape[-1])
-    return select(q.device, q.dtype, sizes, backend, optimize)
+    return select(q.device, q.dtype, head_sizes(q, v, backend), backend, optimize)
+
+
+def head_sizes(q: Tensor, v: Tensor, backend: str | None) -> tuple[int, int]:
+    """Checks them. Only the torch backend has no tiles that a head must fit."""
+    check = functools.partial(checks.whole, least=1) if backend == "torch" else checks.head_size
+    return check("q's head size", q.shape[-1]), check("v's head size", v.shape[-1])
 
 
 def select(
