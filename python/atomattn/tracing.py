@@ -12,8 +12,6 @@ Implementation = TypeVar("Implementation", bound=Callable[..., Any])
 
 library = torch.library.Library("atomattn", "DEF")  # type: ignore[no-untyped-call]
 
-_PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
-
 
 def is_traced(tensor: object) -> bool:
     """Whether a compiler, a dispatch mode, a `torch.func` transform or a tensor subclass watches this call."""
@@ -24,7 +22,10 @@ def is_traced(tensor: object) -> bool:
 
 def any_traced(tensors: Sequence[object]) -> bool:
     """Whether `is_traced` holds for any of them. A subclass, such as a collective's result, may have no address."""
-    return is_traced(tensors[0]) or (not _PLAIN.issuperset(map(type, tensors)) and any(map(is_traced, tensors)))
+    for x in tensors:
+        if x is not None and type(x) is not Tensor and is_traced(x):
+            return True
+    return is_traced(tensors[0])
 
 
 def refuse_tangents(*tensors: object) -> None:
