@@ -5,7 +5,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import atomattn
-from atomattn import _C, backends
+from atomattn import _C
+from atomattn.backends import devices
 
 pytest.importorskip("triton")
 
@@ -13,7 +14,7 @@ pytest.importorskip("triton")
 @pytest.fixture
 def select(monkeypatch):
     monkeypatch.setattr(_C, "archs", [80, 90])
-    monkeypatch.setattr(backends, "_require_kernels", backends._require_kernels.__wrapped__)
+    monkeypatch.setattr(devices, "_require_kernels", devices._require_kernels.__wrapped__)
 
     def select(dtype=torch.bfloat16, size=128, device="cuda:0", capability=(9, 0), **options):
         with FakeTensorMode():

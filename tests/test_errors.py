@@ -8,7 +8,8 @@ from batches import make_batch
 from problems import make_problem
 
 import atomattn
-from atomattn import _C, backends
+from atomattn import _C
+from atomattn.backends import devices
 
 REQUESTS = [(1, 40), (5, 20)]
 SCORE_FAULTS = [
@@ -103,7 +104,7 @@ def test_gpu_without_kernels_is_refused_with_advice(monkeypatch, capability, adv
     # The verdict on a real GPU may be remembered from an earlier test.
     imagined_gpu = torch.device("cuda", torch.cuda.device_count())
     with pytest.raises(RuntimeError, match=advice):
-        backends.choose(imagined_gpu)
+        devices.backend_of(imagined_gpu)
 
 
 @faults(*METADATA_FAULTS, ("block_table", elsewhere, "device"), ("block_table", lambda x: x.repeat(1, 2), "columns"))

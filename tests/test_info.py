@@ -4,8 +4,9 @@ import sys
 import pytest
 import torch
 
-from atomattn import _C, backends
+from atomattn import _C
 from atomattn.__main__ import info
+from atomattn.backends import devices
 
 
 def test_command_lists_versions_and_devices():
@@ -39,6 +40,6 @@ def test_each_gpu_has_a_backend_or_a_reason(monkeypatch, capability, archs, sche
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Some GPU")
     monkeypatch.setattr(_C, "archs", archs)
     # Without its cache, which must neither answer for the imaginary GPU nor remember it.
-    monkeypatch.setattr(backends, "_require_kernels", backends._require_kernels.__wrapped__)
+    monkeypatch.setattr(devices, "_require_kernels", devices._require_kernels.__wrapped__)
     monkeypatch.setenv("ATOMATTN_SCHEDULES", schedules)
     assert expected in info()["cuda:0"]

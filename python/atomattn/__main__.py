@@ -6,14 +6,15 @@ import platform
 
 import torch
 
-from atomattn import _C, backends
+from atomattn import _C
+from atomattn.backends import devices
 from atomattn.params.hardware import schedules_of
 
 
 def describe_gpu(device: torch.device) -> str:
     major, minor = torch.cuda.get_device_capability(device)
     try:
-        verdict = f"{backends.choose(device)} backend, sm{schedules_of(device)} kernels"
+        verdict = f"{devices.backend_of(device)} backend, sm{schedules_of(device)} kernels"
     except (RuntimeError, ValueError) as error:
         verdict = f"refused: {error}"
     return f"{torch.cuda.get_device_name(device)} (sm{major}{minor}), {verdict}"
@@ -26,7 +27,7 @@ def info() -> dict[str, str]:
         "python": platform.python_version(),
         "torch": f"{torch.__version__} (CUDA {torch.version.cuda or 'none'})",
         "architectures": ", ".join(f"sm{arch}" for arch in _C.archs) or "none",
-        "cpu": f"{backends.choose(torch.device('cpu'))} backend",
+        "cpu": f"{devices.backend_of(torch.device('cpu'))} backend",
         **{str(gpu): describe_gpu(gpu) for gpu in gpus},
     }
 

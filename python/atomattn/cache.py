@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atomattn import _C, backends, checks, fp8, layouts, tracing
+from atomattn import _C, checks, fp8, layouts, tracing
+from atomattn.backends import devices
 from atomattn.backends.torch_tiles import widen
 from atomattn.params.ops import Rotary, append_params, cache_scale
 
@@ -128,7 +129,7 @@ def _check(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor
     """Returns the backend."""
     dims = ("pages", "page_size", "heads", "head_size")
     pages, page_size, heads, head_size = checks.tensor("k_cache", k_cache, *dims).shape
-    backend = backends.choose(k_cache.device)
+    backend = devices.backend_of(k_cache.device)
     checks.like("v_cache", v_cache, k_cache, pages=pages, page_size=page_size, heads=heads, head_size=None)
     checks.writable("k_cache", k_cache)
     checks.writable("v_cache", v_cache)
@@ -150,7 +151,7 @@ def _check_dtype(name: str, tensor: Tensor, backend: str) -> None:
 
 def _check_rotary(rotary: Rotary, k: Tensor, tokens: int) -> None:
     cos = checks.tensor("cos", rotary.cos, "positions", "angles", device=k.device)
-    _check_dtype("cos", cos, backends.choose(k.device))
+    _check_dtype("cos", cos, devices.backend_of(k.device))
     checks.like("sin", rotary.sin, cos, positions=cos.shape[0], angles=cos.shape[1])
     checks.whole("cos's angles, one for each pair of columns,", cos.shape[1], 1, k.shape[2] // 2)
     checks.whole("cos's positions", cos.shape[0], tokens if rotary.positions is None else min(1, tokens))

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from atomattn import backends, checks, layouts, planning, tracing
-from atomattn.backends import RunPlan, Scoring, choice
+from atomattn import checks, layouts, planning, tracing
+from atomattn.backends import RunPlan, Scoring, choice, devices
 from atomattn.params import PlanSpec, deepspeed_batch
 
 
@@ -78,7 +78,7 @@ def _split_heads(name: str, tensor: Tensor, head_dim: int) -> Tensor:
 @layouts.by_layout
 def _launches(causal: bool, out: Tensor, q: Tensor, k: Tensor, v: Tensor, atoms: Tensor) -> tuple[PlanSpec, RunPlan]:
     backend = choice.select(q.device, q.dtype, (k.shape[3], v.shape[3])).backend
-    backends.choose(q.device)  # The planner is among the kernels.
+    devices.backend_of(q.device)  # The planner is among the kernels.
     _, page_size, heads_kv, head_dim = k.shape
     tokens, heads_q, _ = checks.like("q", q, q, tokens=None, heads=None, head_size=head_dim).shape
     checks.head_ratio(heads_q, heads_kv, ("q's heads", "k's heads"))

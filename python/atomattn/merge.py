@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atomattn import _C, backends, checks, layouts, sharding, tracing
-from atomattn.backends import torch_merge
+from atomattn import _C, checks, layouts, sharding, tracing
+from atomattn.backends import devices, torch_merge
 from atomattn.params.ops import merge_params, moved_merge_params
 
 
@@ -53,7 +53,7 @@ def _check(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | None) -
     for dim, size in sizes.items():
         checks.whole(f"outs' {dim.replace('_', ' ')}", size, 1 if dim == "head_size" else 0)
 
-    wide_dtypes = (torch.float32,) if backends.choose(first.device) == "cute" else (torch.float32, torch.float64)
+    wide_dtypes = (torch.float32,) if devices.backend_of(first.device) == "cute" else (torch.float32, torch.float64)
     for name, dtype, allowed in (
         ("outs", first.dtype, (torch.float16, torch.bfloat16, *wide_dtypes)),
         ("lses", first_lse.dtype, wide_dtypes),

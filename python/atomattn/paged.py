@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atomattn import _C, backends, checks, explain, layouts, planning, tracing
-from atomattn.backends import choice
+from atomattn import _C, checks, explain, layouts, planning, tracing
+from atomattn.backends import choice, devices
 from atomattn.params import PlanSpec, paged_batch
 
 
@@ -129,7 +129,7 @@ def spec_of(fields: Sequence[int]) -> PlanSpec:
 
 def _home(device: torch.device, backend: str) -> torch.device:
     """Where the planner runs."""
-    return device if backend != "torch" and backends.choose(device) == "cute" else torch.device("cpu")
+    return device if backend != "torch" and devices.backend_of(device) == "cute" else torch.device("cpu")
 
 
 def _expected_backend(spec: PlanSpec, device: torch.device, backend: str | None) -> str:

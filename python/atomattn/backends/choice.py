@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from atomattn import backends, checks, layouts
-from atomattn.backends import Attend, Differentiate, RunPlan, cute, torch_dense, torch_plan
+from atomattn import checks, layouts
+from atomattn.backends import Attend, Differentiate, RunPlan, cute, devices, torch_dense, torch_plan
 from atomattn.backends.triton.blocks import parse_overrides
 from atomattn.params.plan import MAX_CUTE_HEAD_DIM
 
@@ -104,7 +104,7 @@ def select(
             raise kind(f"no backend serves this call by default ({reasons})")
         name, reason, outranked = able[0], ranking[able[0]], f"{able[0]} is better for {optimize}"
     if name == "cute":
-        backends.choose(device)
+        devices.backend_of(device)
     passed_over = {other: str(obstacle or outranked) for other, obstacle in obstacles.items() if other != name}
     return Selection(backend or name, reason, passed_over)
 

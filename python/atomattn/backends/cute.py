@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from atomattn import _C, layouts, planning
-from atomattn.backends import Attend, Differentiate, Offsets, RunPlan, Scoring, choose
+from atomattn.backends import Attend, Differentiate, Offsets, RunPlan, Scoring, devices
 from atomattn.params import Band, PlanSpec, backward_params, dense_params, forward_params, head_tensor, packed_batch
 from atomattn.params.hardware import hardware
 from atomattn.params.ops import sum_params
@@ -167,7 +167,7 @@ def pack_mask(mask: Tensor) -> Tensor:
 
 @layouts.by_layout
 def _packing(_: None, mask: Tensor) -> tuple[_C.Mask, Callable[[], Tensor]]:
-    choose(mask.device)  # It raises if this build has no kernels for the GPU.
+    devices.backend_of(mask.device)  # It raises if this build has no kernels for the GPU.
     return mask_params(mask), _workspace_allocator(packed_mask_bytes(mask), mask.device)
 
 
