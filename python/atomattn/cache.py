@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from atomattn import _C, checks, fp8, layouts, tracing
-from atomattn.backends import devices
-from atomattn.backends.torch_tiles import widen
+from atomattn.backends import devices, torch_append
 from atomattn.params.ops import Rotary, append_params, cache_scale
 
 _KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -53,17 +52,9 @@ def append_kv(
         torch.ops.atomattn.append_kv(k, v, k_cache, v_cache, slots, q, cos, sin, positions, interleaved, *scales)
     else:
         is_plain = q is None and cos is None and sin is None and positions is None
-        _append(
-            k,
-            v,
-            k_cache,
-            v_cache,
-            slots,
-            NO_ROTARY if is_plain else Rotary(q, cos, sin, positions),
-            interleaved,
-            k_scale,
-            v_scale,
-        )
+        rotary = NO_ROTARY if is_plain else Rotary(q, cos, sin, positions)
+        append = prepare_append(interleaved, k, v, k_cache, v_cache, slots, q, cos, sin, positions)
+        append(k, v, k_cache, v_cache, slots, rotary, k_scale, v_scale)
 
 
 @tracing.op(
@@ -71,22 +62,9 @@ def append_kv(
     f"Tensor? sin, Tensor? positions, bool interleaved, {fp8.SCALES_SCHEMA}) -> ()"
 )
 def _append_op(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, *rest: Any) -> None:
-    _append(k, v, k_cache, v_cache, slots, Rotary(*rest[:4]), rest[4], *fp8.from_op_arguments(*rest[5:]))
-
-
-def _append(
-    k: Tensor,
-    v: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    slots: Tensor,
-    rotary: Rotary,
-    interleaved: bool,
-    k_scale: fp8.Scale,
-    v_scale: fp8.Scale,
-) -> None:
+    rotary, interleaved, scales = Rotary(*rest[:4]), rest[4], fp8.from_op_arguments(*rest[5:])
     append = prepare_append(interleaved, k, v, k_cache, v_cache, slots, *rotary)
-    append(k, v, k_cache, v_cache, slots, rotary, k_scale, v_scale)
+    append(k, v, k_cache, v_cache, slots, rotary, *scales)
 
 
 @layouts.by_layout
@@ -98,7 +76,7 @@ def prepare_append(
     if any(x is not None for x in rotary):
         _check_rotary(rotary, k, len(slots))
     if backend != "cute":
-        return functools.partial(_append_with_torch, interleaved)
+        return functools.partial(torch_append.append, interleaved)
     params, device = append_params(k, v, k_cache, v_cache, slots, rotary, interleaved), k.get_device()
 
     def append(
@@ -162,40 +140,3 @@ def _check_rotary(rotary: Rotary, k: Tensor, tokens: int) -> None:
     if rotary.q is not None:
         checks.writable("q", checks.like("q", rotary.q, k, tokens=None, heads=None, head_size=k.shape[2]))
         checks.whole("q's tokens", len(rotary.q), tokens)
-
-
-@torch.no_grad()
-def _append_with_torch(
-    interleaved: bool,
-    k: Tensor,
-    v: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    slots: Tensor,
-    rotary: Rotary,
-    k_scale: fp8.Scale,
-    v_scale: fp8.Scale,
-) -> None:
-    scales = fp8.check_scale("k_scale", k_scale, k_cache), fp8.check_scale("v_scale", v_scale, v_cache)
-    pages, page_size = k_cache.shape[:2]
-    slots, (q, cos, sin, positions) = slots.long(), rotary
-    if cos is not None and sin is not None:
-        rows = slice(len(slots)) if positions is None else positions[: len(slots)].clamp(0, len(cos) - 1)
-        k = _rotated(k[: len(slots)], cos[rows], sin[rows], interleaved)
-        if q is not None:
-            q[: len(slots)] = _rotated(q[: len(slots)], cos[rows], sin[rows], interleaved)
-    (tokens,) = torch.where((slots >= 0) & (slots < pages * page_size))
-    place = slots[tokens] // page_size, slots[tokens] % page_size
-    k_cache[place], v_cache[place] = (
-        fp8.quantise(widen(x[tokens]), scale, k_cache.dtype) for x, scale in zip((k, v), scales, strict=True)
-    )
-
-
-def _rotated(heads: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    result, angles = widen(heads).clone(), cos.shape[1]
-    x, y = (
-        result[..., i : 2 * angles : 2] if interleaved else result[..., i * angles : (i + 1) * angles] for i in (0, 1)
-    )
-    cos, sin = cos[:, None], sin[:, None]
-    x[:], y[:] = x * cos - y * sin, x * sin + y * cos
-    return result
