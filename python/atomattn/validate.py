@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from atomattn import checks
-from atomattn.paged import check_batch
+from atomattn.paged_checks import check_batch
 
 __all__ = ["packed", "paged", "slots"]
 
