@@ -50,9 +50,9 @@ def stand_in(distribution: str, version: str, modules: Mapping[str, ModuleType])
 
 
 def _tell_transformers(distribution: str, packages: list[str]) -> None:
-    """It lists the distributions when it is imported, and remembers which attention it has found."""
+    """It lists the distributions once, on import or in later releases on first use, and remembers what it has found."""
     names = getattr(sys.modules.get("transformers.utils.import_utils"), "__dict__", {})
     names.get("PACKAGE_DISTRIBUTION_MAPPING", {}).update({package: [distribution] for package in packages})
     for name, function in names.items():
-        if name.startswith("is_flash_attn") and hasattr(function, "cache_clear"):
+        if name.startswith(("is_flash_attn", "_package_distribution_mapping")) and hasattr(function, "cache_clear"):
             function.cache_clear()
