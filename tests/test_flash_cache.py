@@ -4,6 +4,7 @@ import pytest
 import torch
 from accuracy import assert_accurate, assert_accurate_lse, assert_accurate_paged, assert_same_bits
 from batches import make_batch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from atomattn import reference
 from atomattn.cache import prepare_append
@@ -293,3 +294,19 @@ def test_graphs_that_share_memory_replay_with_new_lengths():
         for graph, outs in graphs:
             graph.replay()
             assert_same_bits(outs, [decode(q, *caches, k, v, lengths) for caches in layers])
+
+
+@pytest.mark.parametrize("wrapped", ["k", "v", "cache_seqlens", "sinks"])
+def test_a_collectives_result_beside_a_plain_q(device, wrapped):
+    (q, k, v), caches = random(device, 3, 3, 1, 2, 64), random(device, 2, 3, CAPACITY, 2, 64)
+    given = {
+        "k": k,
+        "v": v,
+        "cache_seqlens": torch.tensor(CACHED, device=device),
+        "sinks": torch.rand(2, device=device),
+    }
+    outs = [
+        flash_attn_3.flash_attn_with_kvcache(q, *caches.clone(), **given | change)
+        for change in ({wrapped: AsyncCollectiveTensor(given[wrapped])}, {})
+    ]
+    assert_same_bits(*outs)

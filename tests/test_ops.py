@@ -238,3 +238,20 @@ def test_a_collectives_result_among_the_parts_of_a_merge(device):
     outs, lses = torch.randn(2, 5, 2, 64, device=device), torch.randn(2, 2, 5, device=device)
     merged = atomattn.merge_states([outs[0], AsyncCollectiveTensor(outs[1])], [lses[0], AsyncCollectiveTensor(lses[1])])
     assert_same_bits(merged, atomattn.merge_states(outs.unbind(), lses.unbind()))
+
+
+@pytest.mark.parametrize("entry", [paged, by_atoms, append, append_converted])
+@torch.no_grad()
+def test_a_collectives_result_anywhere_in_a_serving_call(device, entry):
+    def run(wrapped):
+        torch.manual_seed(0)
+        call, arguments = entry(device, 37)
+        arguments = [
+            AsyncCollectiveTensor(x.detach()) if index == wrapped and isinstance(x, torch.Tensor) else x
+            for index, x in enumerate(arguments)
+        ]
+        return [x.clone() for x in call(*arguments)], len(arguments)
+
+    expected, count = run(None)
+    for index in range(count):
+        assert_same_bits(run(index)[0], expected)

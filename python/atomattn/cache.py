@@ -47,7 +47,7 @@ def append_kv(
     """
     if interleaved is not False:
         interleaved = checks.flag("interleaved", interleaved)
-    if tracing.is_traced(k):
+    if tracing.is_traced(k, v, k_cache, v_cache, slots, q, cos, sin, positions, k_scale, v_scale):
         scales = fp8.to_op_arguments(k_scale, v_scale)
         torch.ops.atomattn.append_kv(k, v, k_cache, v_cache, slots, q, cos, sin, positions, interleaved, *scales)
     else:

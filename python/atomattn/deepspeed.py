@@ -26,7 +26,7 @@ def flash_attn_by_atoms(
         _split_heads("out", out, checks.head_size("v's head size", head_dim_v)),
     )
     arguments = out, q, k, v, atoms, softmax_scale, checks.flag("is_causal", is_causal)
-    if tracing.is_traced(q):
+    if tracing.is_traced(out, q, k, v, atoms):
         torch.ops.atomattn.flash_attn_by_atoms(*arguments)
     else:
         _attend(lambda spec, device: _kept(spec, device, planning.queue_of(q)), *arguments)

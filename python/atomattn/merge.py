@@ -26,7 +26,7 @@ def merge_states(outs: Sequence[Tensor], lses: Sequence[Tensor], *, out: Tensor 
 
     tensors = *outs, *lses, out
     tracing.refuse_tangents(*outs, *lses)
-    is_traced = tracing.any_traced(tensors)
+    is_traced = tracing.is_traced(*tensors)
     needs_grad = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in tensors)
     if not (is_traced or needs_grad):
         return _merge(outs, lses, out)

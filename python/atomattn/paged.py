@@ -57,7 +57,7 @@ class Plan:
         return explain.explain(params, chains, planning.read_num_ctas(self.workspace))
 
     def _update(self, may_repeat: bool, *metadata: Any) -> None:
-        if tracing.is_traced(metadata[1]):
+        if tracing.is_traced(*metadata):
             check_metadata(self.spec, self.device, *metadata)
             torch.ops.atomattn.update_plan(self.workspace, self.spec_fields, may_repeat, *metadata)
         else:

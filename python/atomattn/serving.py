@@ -68,7 +68,7 @@ def paged_attention(
     if alibi_slopes is not None and plan.spec.tree_size:
         raise ValueError("alibi_slopes must be None with a plan that has a tree_mask")
     options = plan.spec, plan.device, plan.named_backend
-    if tracing.is_traced(q):
+    if tracing.is_traced(q, k_cache, v_cache, out, alibi_slopes, sinks, k_scale, v_scale):
         _check(options, q, k_cache, v_cache, out)
         out = q.new_empty(q.shape[0], plan.spec.heads_q, plan.spec.head_dim_v) if out is None else out
         lse = layouts.empty_lse(q) if return_lse else None

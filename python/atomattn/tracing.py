@@ -1,6 +1,6 @@
 """Registered torch ops. A call goes through its op only where torch needs to see it, since that costs host time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -13,19 +13,17 @@ Implementation = TypeVar("Implementation", bound=Callable[..., Any])
 library = torch.library.Library("atomattn", "DEF")  # type: ignore[no-untyped-call]
 
 
-def is_traced(tensor: object) -> bool:
-    """Whether a compiler, a dispatch mode, a `torch.func` transform or a tensor subclass watches this call."""
+def is_traced(*arguments: object) -> bool:
+    """Whether a compiler, a dispatch mode, a `torch.func` transform or a tensor subclass watches this call.
+
+    It needs every tensor that a kernel reads: a subclass, such as a collective's result, may have no address.
+    """
     if is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
         return True
-    return type(tensor) is not Tensor and isinstance(tensor, Tensor) and type(tensor) is not torch.nn.Parameter
-
-
-def any_traced(tensors: Sequence[object]) -> bool:
-    """Whether `is_traced` holds for any of them. A subclass, such as a collective's result, may have no address."""
-    for x in tensors:
-        if x is not None and type(x) is not Tensor and is_traced(x):
+    for x in arguments:
+        if x is not None and type(x) is not Tensor and isinstance(x, Tensor) and type(x) is not torch.nn.Parameter:
             return True
-    return is_traced(tensors[0])
+    return False
 
 
 def refuse_tangents(*tensors: object) -> None:

@@ -25,8 +25,7 @@ def attend(
     """Takes the cheapest route that torch allows. `extras` may be empty, which costs less than its fields."""
     mask, sinks = extras[:2] if extras else (None, None)
     tracing.refuse_tangents(q, k, v, mask, sinks)
-    q_speaks_for_all = not extras and type(q) is type(k) is type(v)
-    if tracing.is_traced(q) if q_speaks_for_all else tracing.any_traced((q, k, v, *extras)):
+    if tracing.is_traced(q, k, v, *extras):
         out, lse = torch.ops.atomattn.attention(q, k, v, *Extras(*extras), *options)
     elif torch.is_grad_enabled() and (q.requires_grad or torch._C._any_requires_grad(k, v, mask, sinks)):
         return _apply(q, k, v, mask, sinks, (extras, options, with_lse))  # type: ignore[no-any-return]
@@ -37,7 +36,7 @@ def attend(
 
 def differentiate(tensors: Sequence[Any], options: Options, wanted: tuple[bool, ...]) -> tuple[Any, ...]:
     """Takes and returns what a prepared `Backward` does. `wanted` says which of its results are asked for."""
-    if not tracing.any_traced(tensors):
+    if not tracing.is_traced(*tensors):
         return prepare_backward((options, torch._C._get_deterministic_algorithms(), wanted), *tensors)(*tensors)
     for_mask, for_sinks = wanted[3:5]
     found = torch.ops.atomattn.attention_backward(*tensors[:7], *Extras(*tensors[7:]), *options, for_mask, for_sinks)

@@ -29,7 +29,7 @@ def attend(
     """q is [B, Sq, H, D] with an LSE of [B, H, Sq], or packed as [T, H, D] with an LSE of [H, T]."""
     if not isinstance(requests.cache_seqlens, Tensor):
         requests = requests._replace(cache_seqlens=_equal_lengths(q, k_cache, requests, new))
-    if tracing.is_traced(q):
+    if tracing.is_traced(q, k_cache, v_cache, out, *requests, *scores, *(new or ())):
         check_tensors(q, k_cache, v_cache, out, requests, new)
         op = torch.ops.atomattn.attend_to_cache if new is None else torch.ops.atomattn.append_and_attend
         result, lse = op(q, k_cache, v_cache, *requests, *planning, *scores, *(new or ()))

@@ -33,7 +33,7 @@ def scaled_dot_product_attention(
             raise ValueError("is_causal must be False when attn_mask is a CausalBias")
         causal_offset, attn_mask, is_causal = _offset_of(attn_mask), None, True
 
-    may_change = tracing.is_traced(query) or isinstance(scale, Tensor) or isinstance(dropout_p, Tensor)
+    may_change = tracing.is_traced(query, key, value) or isinstance(scale, Tensor) or isinstance(dropout_p, Tensor)
     given = is_causal, causal_offset, scale, dropout_p, enable_gqa
     options, is_plain, is_empty = (_translate if may_change else _translate_once)(given, query, key, value)
     if is_empty:
