@@ -35,31 +35,25 @@ class Widening {
     return reinterpret_cast<const uint32_t&>(wide);
   }
 
-  // A warp widens some rows of a raw tile in place. Both ends are multiples of 8. It reads one panel's share ahead, and
-  // goes from the last panel to the first, so that nothing is overwritten before it has been read.
+  // A warp widens some rows of a raw tile in place. Both ends are multiples of 8.
   template <class Tile>
   CUTE_DEVICE void widen_rows(Tile& tile, Interval rows) const {
     using Element = typename Tile::Element;
     // Through a shuffle, or ptxas would keep these addresses in registers all through the caller's loop.
     const int lane = __shfl_sync(kAllLanes, lane_id(), lane_id()), own_row = lane % 8, quarter = lane / 8;
-    const auto chunk = [&](int row, int panel, int index) -> uint4& {
-      return reinterpret_cast<uint4*>(tile.panels[panel][row])[index ^ own_row];
-    };
-    const auto read = [&](int row, int panel) { return chunk(row, panel / 2 * 2, panel % 2 * 4 + quarter); };
-    uint4 next = read(rows.begin + own_row, Tile::kPanels - 1);
     CUTE_NO_UNROLL
     for (int row = rows.begin + own_row; row < rows.end; row += 8) {
+      const auto chunk = [&](int panel, int index) -> uint4& {
+        return reinterpret_cast<uint4*>(tile.panels[panel][row])[index ^ own_row];
+      };
+      uint4 raw[Tile::kPanels];
       CUTE_UNROLL
-      for (int panel = Tile::kPanels - 1; panel >= 0; --panel) {
-        const uint4 raw = next;
-        if (panel > 0) {
-          next = read(row, panel - 1);
-        } else if (row + 8 < rows.end) {
-          next = read(row + 8, Tile::kPanels - 1);
-        }
-        if (panel % 2 == 0) __syncwarp();
-        chunk(row, panel, 2 * quarter) = eight<Element>(raw.x, raw.y);
-        chunk(row, panel, 2 * quarter + 1) = eight<Element>(raw.z, raw.w);
+      for (int panel = 0; panel < Tile::kPanels; ++panel) raw[panel] = chunk(panel / 2 * 2, panel % 2 * 4 + quarter);
+      __syncwarp();
+      CUTE_UNROLL
+      for (int panel = 0; panel < Tile::kPanels; ++panel) {
+        chunk(panel, 2 * quarter) = eight<Element>(raw[panel].x, raw[panel].y);
+        chunk(panel, 2 * quarter + 1) = eight<Element>(raw[panel].z, raw[panel].w);
       }
     }
   }

@@ -142,27 +142,20 @@ class CacheLoader {
     const bool widens = is_raw() && !uniform(atom.is_narrow());
     PagePrefetcher prefetcher;
     CUTE_NO_UNROLL
-    for (bool is_first = true; remaining > 0; is_first = false, --remaining, key += width, tiles_.advance()) {
+    for (; remaining > 0; --remaining, key += width, tiles_.advance()) {
       if (!kIsValues && remaining == draw_at) shared_.atoms.chain_ending.arrive_as_warp();
       load(key, min(end - key, width), widens ? shared_.raw_landed[kIsValues] : tiles_.full());
       if (!kIsValues) prefetcher.advance(args_, atoms_.slot(), key + width, width, shared_.unused);
-      if (widens) widen(is_first, remaining == 1);
+      if (widens) widen();
     }
   }
 
-  // A tile's last rows are left for the time when the next is on its way.
-  CUTE_DEVICE void widen(bool is_first, bool is_last) {
-    constexpr int kEarlyRows = Tile::kRows - round_up(Tile::kRows / 3, 16);
-    const auto finish = [&](Cursor<Tile, kStages> tile) {
-      args_.widening.widen_rows(tile.slot(), {kEarlyRows, Tile::kRows});
-      fence_own_writes();
-      tile.full().arrive_as_warp();
-    };
-    if (!is_first) finish(tiles_.behind());
+  CUTE_DEVICE void widen() {
     shared_.raw_landed[kIsValues].await(raw_phase_);
     raw_phase_ ^= 1;
-    args_.widening.widen_rows(tiles_.slot(), {0, kEarlyRows});
-    if (is_last) finish(tiles_);
+    args_.widening.widen_rows(tiles_.slot(), {0, Tile::kRows});
+    fence_own_writes();
+    tiles_.full().arrive_as_warp();
   }
 
   CUTE_DEVICE void gather(Tile& tile, const Atom& atom, int first_key, Interval rows, Barrier& landed) const {
