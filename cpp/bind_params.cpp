@@ -82,7 +82,7 @@ void bind_kernel_params(py::module_& module) {
 
   auto tile = py::class_<Tile>(module, "Tile");
 #define FIELD(name) ATOMATTN_FIELD(tile, name)
-  FIELD(arch), FIELD(head_dim), FIELD(head_dim_v), FIELD(rows), FIELD(keys), FIELD(warps), FIELD(owned_keys);
+  FIELD(arch), FIELD(head_dim), FIELD(head_dim_v), FIELD(rows), FIELD(keys), FIELD(warps);
 #undef FIELD
   module.def("forward_tile", &forward_tile).def("backward_tile", &backward_tile);
   module.def("can_fuse_backward", &can_fuse_backward);

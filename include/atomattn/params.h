@@ -134,7 +134,7 @@ struct BackwardParams {
   float *softmax_lse_log2_ptr, *dsoftmax_sum;  // like the LSE; the second is rowsum(grad_o * o) - grad_lse
   // Where the walk over keys adds up grad_q, in any order. If null, the walk over queries computes it instead.
   float* dq_accum_ptr;
-  uint32_t* counters;  // one for each dense walk
+  uint32_t* counters;  // one for each pass over a dense walk
   bool side_by_side;   // whether both walks share a launch, where there is a kernel for that
 };
 

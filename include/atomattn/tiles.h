@@ -7,8 +7,7 @@ struct Tile {
   int arch;
   int head_dim, head_dim_v;  // smaller heads are padded with zeros in shared memory
   int rows, keys;
-  int warps = 4;          // in a CTA, before Hopper
-  int owned_keys = rows;  // by a CTA in backward
+  int warps = 4;  // in a CTA, before Hopper
 };
 
 // clang-format off
@@ -18,11 +17,10 @@ inline constexpr Tile kForwardTiles[] = {
     {90, 64, 64, 128, 128}, {90, 128, 128, 128, 128}, {90, 192, 128, 128, 128}, {90, 192, 192, 128, 96}, {90, 256, 256, 128, 80},
     {80, 64, 64, 128, 64},  {80, 128, 128, 128, 64},  {80, 192, 128, 64, 64},   {80, 192, 192, 64, 64},  {80, 256, 256, 64, 64}};
 
-// In backward a CTA owns some keys or `rows` queries, and the other kind streams past in tiles of about `keys`.
+// In backward a CTA owns `rows` keys or queries, and the other kind streams past in tiles of about `keys`.
 // Tiles for 86 fit in 99 KB of shared memory, and those for 80 in 163 KB.
 inline constexpr Tile kBackwardTiles[] = {
-    {90, 64, 64, 128, 128}, {90, 128, 128, 128, 64}, {90, 192, 128, 128, 64},
-    {90, 192, 192, 128, 64, 8, 64}, {90, 256, 256, 128, 64, 8, 64},
+    {90, 64, 64, 128, 128}, {90, 128, 128, 128, 64}, {90, 192, 128, 128, 64}, {90, 192, 192, 128, 64}, {90, 256, 256, 128, 64},
     {86, 64, 64, 128, 64},
     {80, 128, 128, 128, 64, 8}, {80, 192, 128, 64, 64, 8}, {80, 192, 192, 64, 64, 8}, {80, 256, 256, 64, 64, 8},
     {86, 128, 128, 128, 32, 8}, {86, 192, 128, 64, 32, 8}, {86, 192, 192, 64, 32, 8}, {86, 256, 256, 32, 32}};

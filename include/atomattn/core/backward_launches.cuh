@@ -16,10 +16,10 @@ static BackwardArgs with_lists(BackwardArgs args, const Destination& on) {
 }
 
 // A pass over keys starts with the heads that the kernel before it ended with, and finds them in L2.
-inline BackwardArgs args_of(const BackwardParams& p, const Walk& walk) {
+inline BackwardArgs args_of(const BackwardParams& p, const Walk& walk, int pass) {
   BackwardArgs args{p, walk, ScoreRule(p, walk), p.h / p.h_k};
-  if (walk.draws) args.walk.draws = p.counters + walk.is_mirrored;
-  args.walk.reverses_heads = walk.is_mirrored;
+  if (walk.draws) args.walk.draws = p.counters + pass;
+  args.walk.reverses_heads = walk.is_mirrored && pass < 2;
   return args;
 }
 
@@ -31,7 +31,7 @@ static void prepare_backward(const BackwardParams& p, const Destination& on) {
   launch<prepare_backward_kernel<Element, kDv, QuerySumOf<kArch>>>(on, row_blocks(p), kRowThreads, 0, p);
 }
 
-// One or two passes in turn, through `Passes::launch_pass<kPass>`. D comes first, from a kernel of its own or
+// One to three passes in turn, through `Passes::launch_pass<kGradients>`. D comes first, from a kernel of its own or
 // from Hopper's pass over queries.
 template <int kArch, class Element, int kD, int kDv, class Passes>
 static void launch_backward(const BackwardParams& p, const Destination& on) {
@@ -42,12 +42,18 @@ static void launch_backward(const BackwardParams& p, const Destination& on) {
   }
   if constexpr (can_fuse_backward(kArch, kD, kDv)) {
     if (p.dq_accum_ptr) {
-      Passes::template launch_pass<Pass::fused>(args_of(p, p.over_keys), on);
+      Passes::template launch_pass<kGradQ | kGradK | kGradV>(args_of(p, p.over_keys, 0), on);
       return launch<finish_backward_kernel<Element, kD, QuerySumOf<kArch>>>(on, row_blocks(p), kRowThreads, 0, p);
     }
   }
-  Passes::template launch_pass<Pass::queries>(args_of(p, p.over_queries), on);
-  Passes::template launch_pass<Pass::keys>(args_of(p, p.over_keys), on);
+  Passes::template launch_pass<kGradQ>(args_of(p, p.over_queries, 0), on);
+  if constexpr (can_fuse_backward(kArch, kD, kDv) || kDv <= 128) {
+    Passes::template launch_pass<kGradK | kGradV>(args_of(p, p.over_keys, 1), on);
+  } else {
+    // Both gradients together would fill a thread's registers.
+    Passes::template launch_pass<kGradK>(args_of(p, p.over_keys, 1), on);
+    Passes::template launch_pass<kGradV>(args_of(p, p.over_keys, 2), on);
+  }
 }
 
 }  // namespace atomattn

@@ -20,16 +20,19 @@
 
 namespace atomattn {
 
-// What a pass computes. In a fused one, the owner of the keys also adds grad_q to a sum in memory.
-enum class Pass { queries, keys, fused };
+// What one launch computes. With kGradK and kGradQ together, the owner of the keys adds grad_q to a sum in memory.
+enum Gradients { kGradQ = 1, kGradK = 2, kGradV = 4 };
 
-template <class Element_, int kD_, int kDv_, Pass kPass, int kMostColumns = kD_>
+template <class Element_, int kD_, int kDv_, int kGradients, int kMostColumns = kD_>
 struct BackwardPass {
   using Element = Element_;
   static constexpr int kD = kD_, kDv = kDv_;
   static constexpr int kUsed = lesser(kD, kMostColumns), kUsedV = lesser(kDv, kMostColumns);  // by the products
 
-  static constexpr bool kOwnsKeys = kPass != Pass::queries, kIsFused = kPass == Pass::fused;
+  static constexpr bool kOwnsKeys = kGradients != kGradQ;
+  static constexpr bool kHasScoreGradients = kGradients != kGradV;
+  static constexpr bool kHasValueGradients = kGradients & kGradV;
+  static constexpr bool kAddsQueryGradients = kOwnsKeys && (kGradients & kGradQ);
 };
 
 struct BackwardArgs : BackwardParams {

@@ -8,7 +8,7 @@
 namespace atomattn {
 
 inline constexpr int kRowThreads = 256, kRowsPerBlock = kRowThreads / 8;
-inline constexpr int kBackwardCounters = 2;
+inline constexpr int kBackwardCounters = 3;
 
 inline unsigned row_blocks(const BackwardParams& params) {
   return unsigned(params.b) * params.h * divide_up(params.seqlen_q, kRowsPerBlock);

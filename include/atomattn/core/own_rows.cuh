@@ -92,7 +92,7 @@ struct OwnRows {
       const ScoreRule& rule = reread(args.rule);
       if (rule.dropout.is_on)
         kept = find_kept<Products>(reread(args), reread(atom), first_row, first_streamed, streamed_head);
-      if (!(rule.dropout.is_on || rule.is_capped)) return;
+      if (!Config::kHasScoreGradients || !(rule.dropout.is_on || rule.is_capped)) return;
       await_gradients();
       if (rule.dropout.is_on) through_dropout(gradients, rule.dropout, kept);
       if (rule.is_capped) through_cap(gradients, products, stats.second);
@@ -100,14 +100,45 @@ struct OwnRows {
     const int first_streamed =
         scores.template apply<kFeatures>(args.rule, atom, products, listed_row, identify, after_cap);
     to_probabilities(products, args.rule.softmax_scale, stats.first);
-    await_gradients();
-    to_score_gradients(gradients, products, stats.second);
-    if (kFeatures == Features::all && Config::kOwnsKeys && __builtin_expect(args.rule.dropout.is_on, false))
+    if constexpr (Config::kHasScoreGradients) {
+      await_gradients();
+      to_score_gradients(gradients, products, stats.second);
+    }
+    if (kFeatures == Features::all && Config::kHasValueGradients && __builtin_expect(args.rule.dropout.is_on, false))
       Dropout::drop(products, kept);
     return first_streamed;
   }
 
-  // By dropout.
+  // Warps that share rows each hold one `share` of their columns.
+  CUTE_DEVICE void store(const BackwardArgs& args, const Atom& atom, int first_row, int share = 0) {
+    CUTE_UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const int row = first_row + RowsAsM::row(r);
+      const auto target = [&](const HeadTensor& tensor, int column) {
+        const int token = atom.request.first_token + atom.first_row + row;
+        const int head = atom.kv_head * atom.num_parts + atom.part;
+        return row < atom.num_rows ? row_of<typename Config::Element>(tensor, atom.request.batch, token, head) + column
+                                   : nullptr;
+      };
+      if constexpr (Config::kHasScoreGradients) {
+        store_row(RowsAsM::view(grad_own)(r, _), args.scale_softmax,
+                  target(Config::kOwnsKeys ? args.grad_k : args.grad_q, share * Config::kD),
+                  args.d - share * Config::kD);
+      }
+      if constexpr (Config::kHasValueGradients) {
+        store_row(RowsAsM::view(grad_values)(r, _), args.rule.dropout.scale, target(args.grad_v, share * Config::kDv),
+                  args.dv - share * Config::kDv);
+      }
+    }
+  }
+
+ private:
+  static CUTE_DEVICE RowIdentity identity(const Atom& atom, int first_row, int streamed_head, int r) {
+    const int token = row(atom, first_row, r);
+    return {atom.request.batch, Config::kOwnsKeys ? streamed_head : atom.kv_head, token,
+            atom.request.first_position + token};
+  }
+
   template <class Products>
   static CUTE_DEVICE Kept find_kept(const BackwardArgs& args, const Atom& atom, int first_row, int first_streamed,
                                     int streamed_head) {
@@ -123,33 +154,6 @@ struct OwnRows {
     }
   }
 
-  // Warps that share rows each hold one `share` of their columns.
-  CUTE_DEVICE void store(const BackwardArgs& args, const Atom& atom, int first_row, int share = 0) {
-    CUTE_UNROLL
-    for (int r = 0; r < 2; ++r) {
-      const int row = first_row + RowsAsM::row(r);
-      const auto target = [&](const HeadTensor& tensor, int column) {
-        const int token = atom.request.first_token + atom.first_row + row;
-        const int head = atom.kv_head * atom.num_parts + atom.part;
-        return row < atom.num_rows ? row_of<typename Config::Element>(tensor, atom.request.batch, token, head) + column
-                                   : nullptr;
-      };
-      store_row(RowsAsM::view(grad_own)(r, _), args.scale_softmax,
-                target(Config::kOwnsKeys ? args.grad_k : args.grad_q, share * Config::kD), args.d - share * Config::kD);
-      if constexpr (Config::kOwnsKeys) {
-        store_row(RowsAsM::view(grad_values)(r, _), args.rule.dropout.scale, target(args.grad_v, share * Config::kDv),
-                  args.dv - share * Config::kDv);
-      }
-    }
-  }
-
- private:
-  static CUTE_DEVICE RowIdentity identity(const Atom& atom, int first_row, int streamed_head, int r) {
-    const int token = row(atom, first_row, r);
-    return {atom.request.batch, Config::kOwnsKeys ? streamed_head : atom.kv_head, token,
-            atom.request.first_position + token};
-  }
-
   // Rows past the atom's end stand in for its last.
   static CUTE_DEVICE int row(const Atom& atom, int first_row, int r) {
     return atom.first_row + min(first_row + RowsAsM::row(r), atom.num_rows - 1);
@@ -160,8 +164,9 @@ template <class Config>
 CUTE_DEVICE void clear_uncovered_gradients(const BackwardArgs& args) {
   using Element = typename Config::Element;
   for_each_uncovered(args.walk, args.walk.h_k * args.walk.num_splits, [&](int token, int head) {
-    clear_row(row_of<Element>(Config::kOwnsKeys ? args.grad_k : args.grad_q, 0, token, head), args.d);
-    if (Config::kOwnsKeys) clear_row(row_of<Element>(args.grad_v, 0, token, head), args.dv);
+    if (Config::kHasScoreGradients)
+      clear_row(row_of<Element>(Config::kOwnsKeys ? args.grad_k : args.grad_q, 0, token, head), args.d);
+    if (Config::kHasValueGradients) clear_row(row_of<Element>(args.grad_v, 0, token, head), args.dv);
   });
 }
 

@@ -60,14 +60,14 @@ class BackwardWarp {
       add_gradients<Config::kStreamed>(passed(Config::kStreamed), passed(0), stage, 0);
     }
     // With one stage, the next tile loads while grad_q is added up, or while the SM's other CTA works.
-    if (kStages == 1 || (kTeam == 1 && Config::kIsFused)) __syncthreads();
+    if (kStages == 1 || (kTeam == 1 && Config::kAddsQueryGradients)) __syncthreads();
     if (kStages == 1 && stream_.remaining > 0) load_streamed(0);
     add_queries(kPieces - 1, listed_row, head);
     wait_for_tiles<0>();
   }
 
   CUTE_DEVICE void add_queries(int piece, int listed_row, int head) const {
-    if constexpr (Config::kIsFused) {
+    if constexpr (Config::kAddsQueryGradients) {
       QueryGradientAdder<Config>::add(args_, atom_.request, tiles_, warp_, piece, place_of(listed_row), head);
     }
   }
@@ -103,7 +103,7 @@ class BackwardWarp {
     const auto own_columns = [&]<class Tile>(const Tile& tile) {
       return right_operand<SumOver::kRows>(tile, first, member() * (Tile::kColumns / kTeam));
     };
-    if constexpr (Config::kOwnsKeys) {
+    if constexpr (Config::kHasValueGradients) {
       accumulate<kBlocks, kCount>(probabilities, own_columns(tiles_.streamed[stage].for_gradients),
                                   [&](int m) -> auto& { return own_[m].grad_values; });
     }

@@ -10,9 +10,9 @@
 
 namespace atomattn::sm80 {
 
-template <class Element, int kD, int kDv, Pass kPass, int kArch, Features kFeatures_ = Features::all>
-struct BackwardConfig : BackwardPass<Element, kD, kDv, kPass> {
-  using Base = BackwardPass<Element, kD, kDv, kPass>;
+template <class Element, int kD, int kDv, int kGradients, int kArch, Features kFeatures_ = Features::all>
+struct BackwardConfig : BackwardPass<Element, kD, kDv, kGradients> {
+  using Pass = BackwardPass<Element, kD, kDv, kGradients>;
   static constexpr Features kFeatures = kFeatures_;
   static constexpr Tile kTile = backward_tile(kArch, kD, kDv);
   static constexpr int kRows = kTile.rows, kStreamed = kTile.keys, kWarps = kTile.warps;
@@ -24,7 +24,7 @@ struct BackwardConfig : BackwardPass<Element, kD, kDv, kPass> {
   // A warp's share of a streamed tile, and how much of it the registers hold at once.
   static constexpr int kShare = kStreamed / kTeam, kSlice = lesser(kShare, 32);
 
-  struct Member : BackwardPass<Element, kD / kTeam, kDv / kTeam, kPass> {
+  struct Member : BackwardPass<Element, kD / kTeam, kDv / kTeam, kGradients> {
     static constexpr int kStreamed = kTile.keys;
   };
 
@@ -34,8 +34,8 @@ struct BackwardConfig : BackwardPass<Element, kD, kDv, kPass> {
     SharedTile<Element, kCount, kDv> for_gradients;
   };
 
-  static constexpr bool kPassesProbabilities = kTeam > 1 && Base::kOwnsKeys;
-  static constexpr bool kPassesScoreGradients = kTeam > 1 || Base::kIsFused;
+  static constexpr bool kPassesProbabilities = kTeam > 1 && Pass::kHasValueGradients;
+  static constexpr bool kPassesScoreGradients = kTeam > 1 || Pass::kAddsQueryGradients;
   static constexpr int kPassedColumns = round_up((kPassesScoreGradients + kPassesProbabilities) * kStreamed, 64);
 
   template <int kCount>
@@ -46,7 +46,7 @@ struct BackwardConfig : BackwardPass<Element, kD, kDv, kPass> {
     std::conditional_t<kPassesScoreGradients, SharedTile<Element, kRows, kPassedColumns>, float4> passed;
     QueryStats<kStreamed> stats[kCount];
     // What each pair of owned rows sees. The registers have no room for it during the products.
-    Scores<RowsAsM, Base::kOwnsKeys> scores[kRows / 2];
+    Scores<RowsAsM, Pass::kOwnsKeys> scores[kRows / 2];
   };
 
   static constexpr int kMostBytes = kWarps == 4 ? kMostPairedBytes : most_shared_bytes(kArch);

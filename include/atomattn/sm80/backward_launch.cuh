@@ -26,16 +26,16 @@ struct backward_launcher {
   }
 
   // The walk's tile tells which schedule it was cut for.
-  template <Pass kPass>
+  template <int kGradients>
   static void launch_pass(const BackwardArgs& args, const Destination& on) {
     constexpr Tile kLarge = backward_tile(80, kD, kDv);
     const bool is_large = args.walk.tile_rows == kLarge.rows && args.walk.tile_keys == kLarge.keys;
-    if (!is_large) return launch_config<BackwardConfig<Element, kD, kDv, kPass, 86>>(args, on);
+    if (!is_large) return launch_config<BackwardConfig<Element, kD, kDv, kGradients, 86>>(args, on);
     // The fused pass does most training, so it has a kernel without features too.
-    constexpr Features kPlain = kPass == Pass::fused ? Features::none : Features::all;
+    constexpr Features kPlain = kGradients == (kGradQ | kGradK | kGradV) ? Features::none : Features::all;
     features_of(args.rule, args.walk) == Features::none
-        ? launch_config<BackwardConfig<Element, kD, kDv, kPass, kLarge.arch, kPlain>>(args, on)
-        : launch_config<BackwardConfig<Element, kD, kDv, kPass, kLarge.arch>>(args, on);
+        ? launch_config<BackwardConfig<Element, kD, kDv, kGradients, kLarge.arch, kPlain>>(args, on)
+        : launch_config<BackwardConfig<Element, kD, kDv, kGradients, kLarge.arch>>(args, on);
   }
 
  private:

@@ -3,7 +3,6 @@
 
 #include "atomattn/core/backward_launches.cuh"
 #include "atomattn/sm90/backward_math.cuh"
-#include "atomattn/sm90/backward_pair.cuh"
 #include "atomattn/sm90/backward_producer.cuh"
 #include "atomattn/sm90/roles.cuh"
 
@@ -13,14 +12,7 @@ template <class Config>
 CUTE_DEVICE void run_pass(const BackwardArgs& args, const BackwardMaps& maps) {
   split_into_roles<Config, BackwardShared<Config>>(
       [&](auto& shared, int warp) ATOMATTN_INLINE { produce(args, maps, shared, warp); },
-      [&](auto& shared, int warp) ATOMATTN_INLINE {
-        if constexpr (Config::kIsPaired) {
-          warp < 4 ? PairedGroup<Config, true>(args, shared, warp).run()
-                   : PairedGroup<Config, false>(args, shared, warp - 4).run();
-        } else {
-          BackwardGroup<Config>(args, shared, warp).run();
-        }
-      });
+      [&](auto& shared, int warp) ATOMATTN_INLINE { BackwardGroup<Config>(args, shared, warp).run(); });
 }
 
 template <class Config>
@@ -45,7 +37,7 @@ struct backward_launcher {
   static void run(const BackwardParams& p, int device, uintptr_t stream) {
     const Destination on(device, stream);
     if constexpr (kD <= 128) {
-      const BackwardArgs keys = args_of(p, p.over_keys);
+      const BackwardArgs keys = args_of(p, p.over_keys, 1);
       if (p.side_by_side && features_of(keys.rule, keys.walk) == Features::none) {
         return with_columns<kD>(greater(p.d, p.dv),
                                 [&](auto columns) { launch_side_by_side<decltype(columns)::value>(keys, on); });
@@ -54,11 +46,11 @@ struct backward_launcher {
     launch_backward<90, Element, kD, kDv, backward_launcher>(p, on);
   }
 
-  template <Pass kPass>
+  template <int kGradients>
   static void launch_pass(const BackwardArgs& p, const Destination& on) {
-    constexpr bool kMayTrim = kPass != Pass::fused;
+    constexpr bool kMayTrim = kGradients != (kGradQ | kGradK | kGradV);
     with_features<kD, kMayTrim>(features_of(p.rule, p.walk), greater(p.d, p.dv), [&](auto features, auto columns) {
-      using Config = BackwardConfig<Element, kD, kDv, kPass, decltype(features)::value, decltype(columns)::value>;
+      using Config = BackwardConfig<Element, kD, kDv, kGradients, decltype(features)::value, decltype(columns)::value>;
       launch<backward_kernel<Config>>(on, p.walk.num_sm, Config::kThreads, sizeof(BackwardShared<Config>),
                                       with_lists<Config>(p, on), maps_of<Config>(p));
     });
@@ -67,9 +59,9 @@ struct backward_launcher {
  private:
   template <int kColumns>
   static void launch_side_by_side(BackwardArgs keys, const Destination& on) {
-    using OverKeys = BackwardConfig<Element, kD, kDv, Pass::keys, Features::none, kColumns>;
-    using OverQueries = BackwardConfig<Element, kD, kDv, Pass::queries, Features::none, kColumns, false>;
-    const BackwardArgs queries = args_of(keys, keys.over_queries);
+    using OverKeys = BackwardConfig<Element, kD, kDv, kGradK | kGradV, Features::none, kColumns>;
+    using OverQueries = BackwardConfig<Element, kD, kDv, kGradQ, Features::none, kColumns, false>;
+    const BackwardArgs queries = args_of(keys, keys.over_queries, 0);
     keys.walk.reverses_heads = false;
     prepare_backward<90, Element, kDv>(keys, on);
     launch<side_by_side_kernel<OverKeys, OverQueries>>(
@@ -94,10 +86,10 @@ struct backward_launcher {
     const auto result = [&](const HeadTensor& tensor, int columns) {
       return map(tensor, columns, p.walk.total_q, p.walk.h_k * p.walk.num_splits, Config::kRows);
     };
-    if constexpr (!Config::kIsFused) {
-      maps.first_result = result(Config::kOwnsKeys ? p.grad_k : p.grad_q, p.d);
-      if (Config::kOwnsKeys) maps.second_result = result(p.grad_v, p.dv);
-      if (Config::kIsPaired) std::swap(maps.first_result, maps.second_result);
+    if constexpr (!Config::kAddsQueryGradients) {
+      maps.first_result =
+          !Config::kHasScoreGradients ? result(p.grad_v, p.dv) : result(Config::kOwnsKeys ? p.grad_k : p.grad_q, p.d);
+      if (Config::kHasTwoResults) maps.second_result = result(p.grad_v, p.dv);
     }
     return maps;
   }

@@ -20,7 +20,7 @@ class BackwardGroup {
   using Products = Accumulator<Config::kStreamed>;
   using Operand = RegisterOperand<Element, Config::kStreamed>;
   using QueryBlock = Accumulator<64>;
-  static constexpr bool kIsFused = Config::kIsFused, kGoesOn = Config::kOwnStages > 1;
+  static constexpr bool kIsFused = Config::kAddsQueryGradients, kGoesOn = Config::kOwnStages > 1;
 
  public:
   CUTE_DEVICE BackwardGroup(const BackwardArgs& args, Shared& shared, int warp)
@@ -67,7 +67,7 @@ class BackwardGroup {
     Products scores, gradients;
     QueryBlock block;
     auto next_for_scores = for_scores_;
-    next_for_scores.advance();
+    if (Config::kHasScoreGradients) next_for_scores.advance();
     if (begins_atom) begin_atom();
     turns_.wait();
     start_gradients();
@@ -143,7 +143,8 @@ class BackwardGroup {
   // dP
   CUTE_DEVICE void start_score_gradients(Products& gradients) {
     const auto& streamed = for_gradients_.wait_full();
-    multiply_async<TileMma, Config::kUsedV>(own_rows(owned_.slot().for_gradients), k_major(streamed), gradients);
+    if constexpr (Config::kHasScoreGradients)
+      multiply_async<TileMma, Config::kUsedV>(own_rows(owned_.slot().for_gradients), k_major(streamed), gradients);
   }
 
   // One fence serves a fused pass's staged dS and its block of grad_q.
@@ -155,34 +156,40 @@ class BackwardGroup {
 
   // From S and dP, which are still on their way, to P and dS.
   CUTE_DEVICE void find_weights(const ListedKey& tile, Products& scores, Products& gradients) {
-    wait_for_product<1>(scores);
+    wait_for_product<Config::kHasScoreGradients>(scores);
+    if constexpr (!Config::kHasScoreGradients) for_scores_.release();
     const int first_row = own_.template weigh<Config::kFeatures>(
         args_, atom(), 16 * warp_, tile, stream_.head, scores, gradients,
         own_.query_stats(shared_.stats, for_gradients_.stage()), [&] { wait_for_product<0>(gradients); });
-    round_into(gradients, score_gradients_);
-    if constexpr (!Config::kOwnsKeys) for_gradients_.release();
-    if constexpr (Config::kOwnsKeys) round_into(scores, probabilities_);
+    if constexpr (Config::kHasScoreGradients) {
+      round_into(gradients, score_gradients_);
+      if constexpr (!Config::kHasValueGradients) for_gradients_.release();
+    }
+    if constexpr (Config::kHasValueGradients) round_into(scores, probabilities_);
     if constexpr (kIsFused) query_adder_.stage(score_gradients_, first_row, stream_.head);
     stream_.advance();
   }
 
   // dV, and dK or dQ
   CUTE_DEVICE void start_gradients() {
-    if constexpr (Config::kOwnsKeys)
+    if constexpr (Config::kHasValueGradients)
       add_product_async(probabilities_, for_gradients_.slot(), own_.grad_values, has_sums_);
-    add_product_async(score_gradients_, for_scores_.slot(), own_.grad_own, has_sums_);
+    if constexpr (Config::kHasScoreGradients)
+      add_product_async(score_gradients_, for_scores_.slot(), own_.grad_own, has_sums_);
     has_sums_ = true;
   }
 
   template <int kPending>
   CUTE_DEVICE void finish_gradients() {
     cute::warpgroup_wait<kPending>();
-    if constexpr (Config::kOwnsKeys) {
+    if constexpr (Config::kHasValueGradients) {
       warpgroup_fence_operand(own_.grad_values);
       for_gradients_.release();
     }
-    warpgroup_fence_operand(own_.grad_own);
-    for_scores_.release();
+    if constexpr (Config::kHasScoreGradients) {
+      warpgroup_fence_operand(own_.grad_own);
+      for_scores_.release();
+    }
   }
 
   // Of the atom before the owned cursor.
@@ -190,8 +197,8 @@ class BackwardGroup {
     auto finished = owned_.behind();
     auto& tiles = finished.slot();
     const float scale = args_.scale_softmax, keep = Config::kFeatures == Features::all ? args_.rule.dropout.scale : 1.f;
-    stage_rows(tiles.for_scores, 16 * warp_, own_.grad_own, {scale, scale});
-    if constexpr (Config::kOwnsKeys) stage_rows(tiles.for_gradients, 16 * warp_, own_.grad_values, {keep, keep});
+    if constexpr (Config::kHasScoreGradients) stage_rows(tiles.for_scores, 16 * warp_, own_.grad_own, {scale, scale});
+    if constexpr (Config::kHasValueGradients) stage_rows(tiles.last(), 16 * warp_, own_.grad_values, {keep, keep});
     finished.release();
     __syncwarp();  // or the loop would end in the branch around one lane's arrival, and seem divergent
     has_sums_ = false;

@@ -47,8 +47,10 @@ class OwnedLoader {
     const Sequence sequence = own_sequence(args_, atom.request);
     auto& owned = ring_.slot();
     wait_for_tensors();
-    wait_for_stores_to_read<1>();
-    sequence.load(owned.for_gradients, maps_.own_for_gradients, ring_.full(), atom.first_row, atom.kv_head);
+    if constexpr (Config::kHasScoreGradients) {
+      wait_for_stores_to_read<1>();
+      sequence.load(owned.for_gradients, maps_.own_for_gradients, ring_.full(), atom.first_row, atom.kv_head);
+    }
     wait_for_stores_to_read();
     sequence.load(owned.for_scores, maps_.own_for_scores, ring_.full(), atom.first_row, atom.kv_head);
     if (lane_id() == 0)
@@ -61,9 +63,9 @@ class OwnedLoader {
   CUTE_DEVICE void empty_next_slot() {
     ring_.advance();
     const auto& owned = ring_.wait_empty();
-    if (Config::kIsFused || ring_.stage() >= used_slots_) return;
+    if (Config::kAddsQueryGradients || ring_.stage() >= used_slots_) return;
     const ResultPlace& place = shared_.results[ring_.stage()];
-    if constexpr (Config::kOwnsKeys)
+    if constexpr (Config::kHasTwoResults)
       place.sequence.store(owned.for_gradients, maps_.second_result, place.row, place.head);
     place.sequence.store(owned.for_scores, maps_.first_result, place.row, place.head);
   }
@@ -80,7 +82,7 @@ template <class Config>
 CUTE_DEVICE void prefetch_owned(const BackwardArgs& args, const BackwardMaps& maps, const Atom& atom) {
   const Sequence sequence = own_sequence(args, atom.request);
   sequence.prefetch<Config::kD>(maps.own_for_scores, atom.first_row, atom.kv_head);
-  sequence.prefetch<Config::kDv>(maps.own_for_gradients, atom.first_row, atom.kv_head);
+  if (Config::kHasScoreGradients) sequence.prefetch<Config::kDv>(maps.own_for_gradients, atom.first_row, atom.kv_head);
   if (Config::kFindsDeltas) prefetch_outputs<Config>(args, atom);
 }
 

@@ -23,7 +23,7 @@ class QueryGradientAdder {
   CUTE_DEVICE QueryGradientAdder(BackwardShared<Config>& shared, int warp)
       : warp_(warp),
         sums_(shared.query_gradients.sums[warp]),
-        writing_(shared.query_gradients.score_gradients, shared.passing_barriers),
+        writing_(shared.query_gradients.score_gradients, shared.score_gradient_barriers),
         reading_(writing_) {}
 
   template <class Operand>

@@ -63,8 +63,7 @@ def backward_params(
 
     def build(over: _C.Walk, heads: int, own_rows: int, streamed_rows: int, band: walk.Band) -> _C.PlanParams | None:
         over.b, over.h_k, over.h_h_k_ratio = params.b, heads, 1
-        over.total_q, over.page_size = own_rows, streamed_rows
-        over.tile_rows, over.tile_keys = tile.owned_keys if band.is_mirrored else tile.rows, tile.keys
+        over.total_q, over.page_size, over.tile_rows, over.tile_keys = own_rows, streamed_rows, tile.rows, tile.keys
         walk.derive_atoms(over, band)
         if mask is not None:
             reserve_lists(over, params.mask, scratch)
@@ -75,7 +74,7 @@ def backward_params(
             return None
         spec = packed_spec(band, sequences, own_rows, streamed_rows, (heads, heads), (params.d, params.dv))
         plan = plan_params(spec, q.device)
-        plan.tile_rows, plan.tile_keys = over.tile_rows, over.tile_keys
+        plan.tile_rows, plan.tile_keys = tile.rows, tile.keys
         plan.num_sm, plan.rates.sm_flops_per_us = machine.num_sm, machine.sm_flops_per_us
         plan.fixed_parts = over.num_splits = splits
         plan.workspace = scratch.take(_C.Workspace(plan).bytes)
