@@ -7,7 +7,7 @@ from unittest import mock
 from atomattn import layouts
 from atomattn.params import backward
 
-# The keys from which a pass fuses, and whether separate passes share a launch. A kernel that lacks one takes the next.
+# The keys from which a pass fuses, and whether separate passes share a launch. A call that lacks one takes the next.
 SCHEDULES = {"fused": (0, True), "side-by-side": (math.inf, True), "in-turn": (math.inf, False)}
 
 

@@ -83,7 +83,7 @@ def backward_params(
 
     query_plan = None if fused else build(params.over_queries, params.h, params.seqlen_q, params.seqlen_k, band)
     key_plan = build(params.over_keys, params.h_k, params.seqlen_k, params.seqlen_q, band.mirrored())
-    params.side_by_side = not fused and _has_few_waves(params, machine, tile)
+    params.side_by_side = not fused and sequences is None and _has_few_waves(params, machine, tile)
     return BackwardLaunch(params, scratch.bytes, query_plan, key_plan)
 
 
