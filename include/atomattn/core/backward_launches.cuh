@@ -35,17 +35,14 @@ static void prepare_backward(const BackwardParams& p, const Destination& on) {
 // from Hopper's pass over queries.
 template <int kArch, class Element, int kD, int kDv, class Passes>
 static void launch_backward(const BackwardParams& p, const Destination& on) {
-  if (kArch != 90 || p.dq_accum_ptr) {
-    prepare_backward<kArch, Element, kDv>(p, on);
-  } else if (p.over_keys.draws || p.over_queries.draws) {
-    zero_counters(p.counters, kBackwardCounters, on);
-  }
   if constexpr (can_fuse_backward(kArch, kD, kDv)) {
+    if (kArch != 90 || p.dq_accum_ptr) prepare_backward<kArch, Element, kDv>(p, on);
     if (p.dq_accum_ptr) {
       Passes::template launch_pass<kGradQ | kGradK | kGradV>(args_of(p, p.over_keys, 0), on);
       return launch<finish_backward_kernel<Element, kD, QuerySumOf<kArch>>>(on, row_blocks(p), kRowThreads, 0, p);
     }
   }
+  if (kArch == 90 && (p.over_keys.draws || p.over_queries.draws)) zero_counters(p.counters, kBackwardCounters, on);
   Passes::template launch_pass<kGradQ>(args_of(p, p.over_queries, 0), on);
   if constexpr (can_fuse_backward(kArch, kD, kDv) || kDv <= 128) {
     Passes::template launch_pass<kGradK | kGradV>(args_of(p, p.over_keys, 1), on);
