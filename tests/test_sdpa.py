@@ -138,6 +138,21 @@ def test_empty_inputs_give_zeros_as_in_torch(device, is_routed, leading, rows, k
     torch.testing.assert_close([out, *torch.autograd.grad(out.sum(), inputs)], expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("shapes", "fault"),
+    [
+        ([(2, 3, 4, 8), (2, 3, 5, 8), (2, 3, 0, 8)], "v must have length"),
+        ([(2, 3, 0, 8), (2, 3, 5, 16), (2, 3, 5, 8)], "k must have head size"),
+        ([(2, 3, 4, 8), (2, 3, 5, 8), (2, 3, 6, 0)], "v must have length"),
+        ([(2, 0, 4, 8), (2, 0, 5, 16), (2, 0, 5, 8)], "k must have head size"),
+    ],
+    ids=str,
+)
+def test_empty_inputs_are_checked_too(device, shapes, fault):
+    with pytest.raises(ValueError, match=fault):
+        scaled_dot_product_attention(*(torch.randn(shape, device=device).bfloat16() for shape in shapes))
+
+
 def test_heads_that_do_not_fit_are_refused(device, sdpa):
     q, k = (torch.randn(1, heads, 8, 32, device=device).bfloat16() for heads in (4, 2))
     with pytest.raises(ValueError, match="without enable_gqa"):

@@ -35,28 +35,28 @@ def scaled_dot_product_attention(
 
     may_change = tracing.is_traced(query, key, value) or isinstance(scale, Tensor) or isinstance(dropout_p, Tensor)
     given = is_causal, causal_offset, scale, dropout_p, enable_gqa
-    options, is_plain, is_empty = (_translate if may_change else _translate_once)(given, query, key, value)
-    if is_empty:
-        return _zeros(query, key, value, attn_mask)
-    batch = None
+    options, is_plain = (_translate if may_change else _translate_once)(given, query, key, value)
+    batch, columns = None, None
     if not is_plain:
+        if value.shape[-1] == 0:  # No backend has heads of size 0, so these get columns that the result drops again.
+            value, columns = torch.nn.functional.pad(value, (0, 8)), 0
         query, key, value, attn_mask, batch = _with_four_dimensions(query, key, value, attn_mask, enable_gqa)
     out: Any = training.attend(query, key, value, () if attn_mask is None else Extras(attn_mask), options, False)
     out = out * 0 if dropout_p == 1 else out
+    out = out if columns is None else out[..., :columns]
     return out if batch is None else out.reshape(*batch, *out.shape[2:])  # type: ignore[no-any-return]
 
 
-def _translate(given: tuple[Any, ...], query: Tensor, key: Tensor, value: Tensor) -> tuple[Options, bool, bool]:
-    """Our options, whether the tensors have our shapes already, and whether they lack rows or values."""
+def _translate(given: tuple[Any, ...], query: Tensor, key: Tensor, value: Tensor) -> tuple[Options, bool]:
+    """Our options, and whether the tensors have our shapes already."""
     (is_causal, causal_offset, scale, dropout_p, enable_gqa), q, k, v = given, query.shape, key.shape, value.shape
     if min(ranks := [len(q), len(k), len(v)]) < 2:
         raise ValueError(f"query, key and value must have at least 2 dimensions, not {ranks}")
     has_no_kernel = query.dtype == torch.float64 or q[-1] > MAX_HEAD_DIM or v[-1] > MAX_HEAD_DIM
     backend, dropout_p = "torch" if has_no_kernel else None, 0.0 if dropout_p == 1 else dropout_p
     options = check_options(is_causal, None, causal_offset, None, backend, False, scale, None, dropout_p)
-    is_empty = any(size == 0 for size in (*q[:-1], *v))
-    is_plain = len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] and q[1] <= MAX_HEADS
-    return options, is_plain and (enable_gqa or q[1] == k[1]), is_empty
+    is_plain = len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] and v[3] > 0
+    return options, is_plain and 0 < q[1] <= MAX_HEADS and (enable_gqa or q[1] == k[1])
 
 
 _translate_once = layouts.by_layout(_translate)
@@ -71,18 +71,12 @@ def _offset_of(bias: Any) -> int:
     return int(bias.seq_len_kv - bias.seq_len_q) if bias.variant.name == "LOWER_RIGHT" else 0
 
 
-def _zeros(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-    """torch's result where there are no rows or no values. Sums of nothing tie it to the inputs, for autograd."""
-    nothing = sum(x[None][:0].sum() for x in (key, value, mask) if x is not None)
-    return query[..., :0] @ value.new_zeros(0, value.shape[-1]) + nothing
-
-
 def _with_four_dimensions(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, tuple[int, ...]]:
     """Broadcasts the tensors and merges the dimensions before the heads. Also returns the output's leading sizes."""
     ranks = [x.dim() for x in (query, key, value)]
-    if ranks[0] > 2 and query.shape[-3] > MAX_HEADS:  # A batch is less limited than heads are.
+    if ranks[0] > 2 and not 0 < query.shape[-3] <= MAX_HEADS:  # A batch is less limited than heads are.
         mask = mask if mask is None or mask.dim() < 3 else mask.unsqueeze(-3)
         query, key, value = (x.unsqueeze(-3) for x in (query, key, value))
         query, key, value, mask, leading = _with_four_dimensions(query, key, value, mask, False)
