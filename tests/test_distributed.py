@@ -113,6 +113,8 @@ def run_rank(rank, store):
     for check in (check_dense, check_packed, check_work_is_divided, check_dropout, check_context_parallel):
         check(mesh)
     distributed.destroy_process_group()
+    # DTensors keep gloo's threads alive, and one that frees a tensor while Python shuts down aborts the process.
+    os._exit(0)
 
 
 def test_two_processes(tmp_path):
