@@ -147,6 +147,28 @@ def share_pages(table, paths):
             first += pages
 
 
+def shared_batch(device, *, prefills=(), page_size=16, q_lens=(1, 1, 1, 3), own=0.15, **options):
+    """Requests in a tree of three levels, a stranger, and prefills that start like the others.
+
+    `own` is the most keys that a request has to itself, in levels.
+    """
+    requests, unit = (16, 768) if device.type == "cpu" else (45, 2304)
+    rng, pages = random.Random(0), unit // page_size
+    paths = [
+        [("root", pages), (i % 2, pages + i % 2), (("leaf", i % 4), pages)][: 3 - i % 3 // 2] for i in range(requests)
+    ]
+    paths += [[], *[paths[0]] * len(prefills)]
+    tokens = [*(rng.choice(q_lens) for _ in range(requests + 1)), *prefills]
+    lengths = [
+        (q, q + page_size * sum(n for _, n in path) + rng.choice([0, 1, rng.randint(0, int(own * unit))]))
+        for q, path in zip(tokens, paths, strict=True)
+    ]
+    order = rng.sample(range(len(paths)), len(paths))
+    batch = make_batch([lengths[i] for i in order], device, page_size=page_size, **options)
+    share_pages(batch.block_table, [paths[i] for i in order])
+    return batch
+
+
 def make_batch_from_sequence(requests, q, k, v, *, page_size=16, **band):
     """A causal batch in which each request is a prefix of one sequence, whose q, k and v are [T,H,D]."""
     sizes = {"heads": (q.shape[1], k.shape[1]), "head_dim": k.shape[2], "head_dim_v": v.shape[2]}

@@ -13,11 +13,11 @@ import torch
 import variants
 from batches import make_batch, share_pages
 from problems import KERNEL_SIZES, Results, make_problem
-from schedules import SCHEDULES, backward_schedule
+from schedules import SCHEDULES, backward_in_parts, backward_schedule
 
 import atomattn
 from atomattn.compat import flash_attn
-from atomattn.params import backward, forward
+from atomattn.params import forward
 
 
 def moved(holder, device):
@@ -44,7 +44,7 @@ def training(device, dtype, sizes):
         for features in ({}, {"mask": mask}, {"mask": variants.as_bias(mask, dtype, spread=2), "softcap": 30.0}):
             with mock.patch.object(forward, "_MANY_ROWS_PER_SM", 0):
                 train(make_problem(lengths, "cpu", **shape | options | features), device)
-    with mock.patch.object(backward, "_choose_splits", lambda *_: 2):
+    with backward_in_parts(2):
         train(make_problem([(1, 70), (140, 300), (0, 9)], "cpu", padding=(1, 2), **shape), device)
 
 

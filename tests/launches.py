@@ -1,4 +1,4 @@
-"""Counts the calls that reach a backend, to show that a client's attention really ran here."""
+"""Watches the calls that reach a backend, as to show that a client's attention really ran here."""
 
 import collections
 import contextlib
@@ -6,25 +6,27 @@ import contextlib
 from atomattn.backends import choice
 
 
-@contextlib.contextmanager
-def counted_launches():
-    """Yields a Counter of "forward", "backward" and "paged"."""
-    counts = collections.Counter()
+def watched_launches(watch):
+    """Inside, `watch(kind, arguments)` comes before each launch. The kinds are "forward", "backward" and "paged"."""
 
-    def counting(kind, prepare):
-        def prepare_counted(*layout):
+    def watching(kind, prepare):
+        def prepare_watched(*layout):
             launch = prepare(*layout)
 
-            def launch_counted(*arguments):
-                counts[kind] += 1
+            def launch_watched(*arguments):
+                watch(kind, arguments)
                 return launch(*arguments)
 
-            return launch_counted
+            return launch_watched
 
-        return prepare_counted
+        return prepare_watched
 
-    def wrap(_, implementation):
-        return implementation._make(map(counting, ("forward", "backward", "paged"), implementation))
+    return choice.wrapped_by(lambda _, backend: backend._make(map(watching, ("forward", "backward", "paged"), backend)))
 
-    with choice.wrapped_by(wrap):
+
+@contextlib.contextmanager
+def counted_launches():
+    """Yields a Counter of the kinds."""
+    counts = collections.Counter()
+    with watched_launches(lambda kind, _: counts.update([kind])):
         yield counts

@@ -11,14 +11,21 @@ from atomattn.params import backward
 SCHEDULES = {"fused": (0, True), "side-by-side": (math.inf, True), "in-turn": (math.inf, False)}
 
 
-@contextlib.contextmanager
 def backward_schedule(name):
     least_keys, shares_a_launch = SCHEDULES[name]
-    with (
-        mock.patch.dict(backward._FUSED_MIN_KEYS, dict.fromkeys(backward._FUSED_MIN_KEYS, least_keys)),
-        mock.patch.object(backward, "_has_few_waves", lambda *_: shares_a_launch),
-        contextlib.ExitStack() as afterwards,
-    ):
-        afterwards.callback(layouts.forget_layouts)
+    thresholds = dict.fromkeys(backward._FUSED_MIN_KEYS, least_keys)
+    return _forced(_FUSED_MIN_KEYS=thresholds, _has_few_waves=lambda *_: shares_a_launch)
+
+
+def backward_in_parts(count):
+    return _forced(_choose_splits=lambda *_: count)
+
+
+@contextlib.contextmanager
+def _forced(**rules):
+    layouts.forget_layouts()
+    try:
+        with mock.patch.multiple(backward, **rules):
+            yield
+    finally:
         layouts.forget_layouts()
-        yield

@@ -1,34 +1,14 @@
+"""`append_kv` as a plain copy."""
+
 import itertools
 
 import pytest
 import torch
+from appends import arguments, expected_caches
 from views import VIEWS, gaps_are_untouched
 
 from atomattn import append_kv
 from atomattn.params import append_params
-
-
-def arguments(device, dtype=torch.bfloat16, *, tokens=11, pages=5, page_size=4, heads=3, d=64, dv=None):
-    shapes = {
-        "k": (tokens, heads, d),
-        "v": (tokens, heads, dv or d),
-        "k_cache": (pages, page_size, heads, d),
-        "v_cache": (pages, page_size, heads, dv or d),
-    }
-    tensors = {name: torch.randn(shape).to(device, dtype) for name, shape in shapes.items()}
-    return {**tensors, "slots": torch.randperm(pages * page_size)[:tokens].to(device)}
-
-
-def expected_caches(k, v, k_cache, v_cache, slots):
-    results = []
-    for new, old in ((k, k_cache), (v, v_cache)):
-        new, result = new.detach().cpu(), old.to("cpu", copy=True)
-        pages, page_size = result.shape[:2]
-        for token, slot in enumerate(slots.tolist()):
-            if 0 <= slot < pages * page_size:
-                result[divmod(slot, page_size)] = new[token]
-        results.append(result)
-    return results
 
 
 def assert_caches_equal(args, expected):

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from accuracy import assert_same_bits
-from test_append import arguments, expected_caches
+from appends import arguments, expected_caches, rotated
 from views import VIEWS, gaps_are_untouched
 
 from atomattn import append_kv
@@ -23,18 +23,6 @@ def with_rotary(args, angles, table_dtype=torch.float32, *, heads=5):
     tables = {"cos": turns.cos().to(table_dtype), "sin": turns.sin().to(table_dtype)}
     q = torch.randn(len(k), heads, k.shape[2]).to(k)
     return args | tables | {"q": q, "positions": torch.randint(50, (len(k),), device=k.device)}
-
-
-def rotated(heads, cos, sin, positions=None, interleaved=False, **_):
-    """By complex multiplication, in float64."""
-    heads, cos, sin = (x.cpu().double() for x in (heads, cos, sin))
-    angles, rows = cos.shape[1], slice(len(heads)) if positions is None else positions.cpu().clamp(0, len(cos) - 1)
-    real = torch.arange(angles) * (1 + interleaved)
-    imaginary = real + (1 if interleaved else angles)
-    turned = torch.complex(heads[..., real], heads[..., imaginary]) * torch.complex(cos, sin)[rows, None]
-    result = heads.clone()
-    result[..., real], result[..., imaginary] = turned.real, turned.imag
-    return result
 
 
 def assert_rounded(found, exact):

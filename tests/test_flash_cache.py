@@ -1,8 +1,9 @@
 """`flash_attn_with_kvcache` in both dialects, and as SGLang and transformers call it."""
 
+import appends
 import pytest
 import torch
-from accuracy import assert_accurate, assert_accurate_lse, assert_accurate_paged, assert_same_bits
+from accuracy import assert_accurate, assert_accurate_lse, assert_same_bits
 from batches import make_batch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
@@ -18,12 +19,7 @@ def random(device, *shape):
 
 
 def rotated(x, positions, cos, sin, interleaved):
-    """x is [S, H, D]. As complex numbers, the pairs are multiplied by cos + i sin."""
-    width = 2 * cos.shape[1]
-    pairs = x[..., :width].float().unflatten(-1, (-1, 2) if interleaved else (2, -1))
-    turned = torch.complex(*pairs.unbind(-1 if interleaved else -2)) * torch.complex(cos, sin)[positions, None]
-    parts = torch.stack([turned.real, turned.imag], -1 if interleaved else -2)
-    return torch.cat([parts.flatten(-2).to(x.dtype), x[..., width:]], -1)
+    return appends.rotated(x, cos, sin, positions, interleaved).to(x)
 
 
 def check_request(out, lse, q, k, v, **options):
@@ -200,7 +196,7 @@ def test_sglangs_call(device, page_size, num_splits):
         batch, sinks=sinks, softcap=5.0, num_splits=num_splits, scheduler_metadata=schedule, out=out
     )
     assert result is out
-    assert_accurate_paged(out, lse, *batch.tensors, *batch.metadata, window=(60, 0), sinks=sinks, softcap=5.0)
+    batch.check(out, lse, sinks=sinks, softcap=5.0)
 
 
 def test_descale_factors_belong_to_an_fp8_cache(device):

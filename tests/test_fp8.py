@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 import torch
-from accuracy import assert_accurate_paged, assert_same_bits
+from accuracy import assert_same_bits
 from batches import make_batch
 from variants import cases, sinks, slopes
 
@@ -26,9 +26,8 @@ def make_fp8_batch(case, fp8, requests="mixed", **arguments):
     return dataclasses.replace(batch, k_cache=batch.k_cache.to(fp8), v_cache=batch.v_cache.to(fp8))
 
 
-def check(batch, **options):
-    band = {"causal": batch.causal, "window": batch.window}
-    assert_accurate_paged(*batch.attend(**options), *batch.tensors, *batch.metadata, **band, **options)
+def check(batch, **scoring):
+    batch.check(*batch.attend(**scoring), **scoring)
 
 
 @cases("paged", every_kernel=True)

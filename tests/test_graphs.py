@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from accuracy import assert_same_bits
 from batches import make_batch
 from problems import KINDS, make_problem
 from variants import blocks
@@ -109,7 +110,7 @@ def test_replays_give_the_bits_of_an_eager_call():
     eager = batch.attend(plan)
     replay = capture(lambda: atomattn.paged_attention(*batch.tensors, plan, return_lse=True))
     for _ in range(10):
-        torch.testing.assert_close(replay(), eager, rtol=0, atol=0)
+        assert_same_bits(replay(), eager)
 
 
 def test_replay_of_deepspeed_atoms():
@@ -173,7 +174,7 @@ def test_two_plans_run_at_once_on_two_streams():
         with torch.cuda.stream(stream):
             results.append([batch.attend(plan) for _ in range(10)])
     torch.cuda.synchronize()
-    torch.testing.assert_close(results, [[result] * 10 for result in expected], rtol=0, atol=0)
+    assert_same_bits(results, [[result] * 10 for result in expected])
 
 
 @pytest.mark.parametrize("lengths", [*KINDS.values(), (2, 5000)], ids=[*KINDS, "dense-split"])
@@ -206,7 +207,7 @@ def test_each_replay_of_dropout_follows_the_generator():
     torch.manual_seed(1)
     replays = [[x.clone() for x in replay()] for _ in range(2)]
     torch.manual_seed(1)
-    torch.testing.assert_close(replays, [list(problem.differentiate()) for _ in range(2)], rtol=0, atol=0)
+    assert_same_bits(replays, [list(problem.differentiate()) for _ in range(2)])
     assert not torch.equal(replays[0][0], replays[1][0])
 
 

@@ -1,3 +1,5 @@
+"""`python -m atomattn info`."""
+
 import subprocess
 import sys
 

@@ -60,15 +60,11 @@ def test_backends(device):
     assert [call.kind for call in names["stats"].calls] == ["forward", "backward"]
 
 
-def test_switching():
+def test_switching(own_imports):
     pytest.importorskip("transformers")
     cpu = torch.device("cpu")
-    try:
-        names = run_examples("docs/switching.md", cpu, **given_names(cpu, 1, 40, 2, 64))
-        assert sys.modules["flash_attn"] is names["flash_attn"]
-    finally:
-        for name in [name for name in sys.modules if name.startswith("flash_attn")]:
-            del sys.modules[name]
+    names = run_examples("docs/switching.md", cpu, **given_names(cpu, 1, 40, 2, 64))
+    assert sys.modules["flash_attn"] is names["flash_attn"]
 
 
 def signatures():

@@ -1,3 +1,5 @@
+"""`merge_states` against its definition."""
+
 import pytest
 import torch
 from views import VIEWS, gaps_are_untouched

@@ -4,13 +4,13 @@ import pytest
 import torch
 from accuracy import assert_same_bits
 from batches import make_batch
+from launches import watched_launches
 from problems import make_problem
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import atomattn
-from atomattn.backends import choice
 from atomattn.compat import bhsd
 
 # Each entry point has a function that takes a device and a size. It returns a call, and the arguments for that size.
@@ -218,19 +218,10 @@ def test_a_collectives_result_beside_a_plain_q(device, wrapped):
         out = atomattn.attention(q, **others, deterministic=True)
         return out, *torch.autograd.grad(out, q, grad_out)
 
-    def watched(prepare):
-        def prepare_watched(*layout):
-            launch = prepare(*layout)
+    def assert_in_memory(_, arguments):
+        assert all(x.data_ptr() for x in tree_leaves(arguments) if isinstance(x, torch.Tensor))
 
-            def launch_watched(*arguments):
-                assert all(x.data_ptr() for x in tree_leaves(arguments) if isinstance(x, torch.Tensor))
-                return launch(*arguments)
-
-            return launch_watched
-
-        return prepare_watched
-
-    with choice.wrapped_by(lambda _, implementation: implementation._make(map(watched, implementation))):
+    with watched_launches(assert_in_memory):
         assert_same_bits(run(**tensors | {wrapped: AsyncCollectiveTensor(tensors[wrapped])}), run(**tensors))
 
 

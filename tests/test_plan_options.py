@@ -4,16 +4,13 @@ import pytest
 import torch
 from accuracy import assert_same_bits
 from batches import make_batch, make_batch_from_sequence, random_spans, random_trees, share_pages
+from plans import atoms_of
 
 import atomattn
 from atomattn import planning
 
 MIXED = [(1, 700), (3, 300), (0, 0), (150, 150), (70, 601), (8, 1500), (5, 2)]
 BANDS = [{}, {"window": (40, 0)}, {"chunk": 96}, {"causal": False, "window": (3, 1)}]
-
-
-def atoms_of(plan):
-    return [atom for chain in planning.read_chains(plan.spec, plan.workspace) for atom in chain]
 
 
 @pytest.mark.parametrize(

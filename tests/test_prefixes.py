@@ -6,9 +6,9 @@ from collections import defaultdict
 import pytest
 import torch
 from accuracy import assert_same_bits
-from batches import make_batch, share_pages
+from batches import share_pages, shared_batch
+from plans import Planned, keys_in, offsets_of, visible
 from problems import KERNEL_SIZES
-from test_planner import Planned, keys_in, offsets_of, visible
 
 import atomattn
 from atomattn import planning
@@ -160,28 +160,6 @@ def test_nothing_is_shared_where_it_cannot_or_does_not_pay(paths, changes):
 def test_fewer_requests_share_when_slots_run_short():
     atoms = llama_tree([[("system", 128)]] * 600, q_len=8).atoms
     assert 100 < len({atom.request.first_token for atom in atoms if atom.is_narrow and atom.has_sharers}) < 600
-
-
-def shared_batch(device, *, prefills=(), page_size=16, q_lens=(1, 1, 1, 3), own=0.15, **options):
-    """Requests in a tree of three levels, a stranger, and prefills that start like the others.
-
-    `own` is the most keys that a request has to itself, in levels.
-    """
-    requests, unit = (16, 768) if device.type == "cpu" else (45, 2304)
-    rng, pages = random.Random(0), unit // page_size
-    paths = [
-        [("root", pages), (i % 2, pages + i % 2), (("leaf", i % 4), pages)][: 3 - i % 3 // 2] for i in range(requests)
-    ]
-    paths += [[], *[paths[0]] * len(prefills)]
-    tokens = [*(rng.choice(q_lens) for _ in range(requests + 1)), *prefills]
-    lengths = [
-        (q, q + page_size * sum(n for _, n in path) + rng.choice([0, 1, rng.randint(0, int(own * unit))]))
-        for q, path in zip(tokens, paths, strict=True)
-    ]
-    order = rng.sample(range(len(paths)), len(paths))
-    batch = make_batch([lengths[i] for i in order], device, page_size=page_size, **options)
-    share_pages(batch.block_table, [paths[i] for i in order])
-    return batch
 
 
 def sharing_plan(batch, **options):

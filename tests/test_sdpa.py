@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from accuracy import assert_accurate
+from accuracy import assert_accurate, assert_same_bits
 from batches import make_batch
 from launches import counted_launches
 from problems import Results, make_problem
@@ -135,7 +135,7 @@ def test_empty_inputs_give_zeros_as_in_torch(device, is_routed, leading, rows, k
     with register(device.type) if is_routed else contextlib.nullcontext():
         out = (functional.scaled_dot_product_attention if is_routed else scaled_dot_product_attention)(*inputs)
     expected = [inputs[0].new_zeros(*leading, rows, size_v), *map(torch.zeros_like, inputs)]
-    torch.testing.assert_close([out, *torch.autograd.grad(out.sum(), inputs)], expected, rtol=0, atol=0)
+    assert_same_bits([out, *torch.autograd.grad(out.sum(), inputs)], expected)
 
 
 @pytest.mark.parametrize(

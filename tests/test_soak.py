@@ -10,10 +10,9 @@ import torch
 from accuracy import assert_same_bits
 from batches import make_batch
 from entries import ENTRIES
+from plans import atoms_of, keys_in
 from problems import LONG, make_problem
 from server import CYCLE, Server
-
-from atomattn import planning
 
 pytestmark = pytest.mark.cuda
 
@@ -144,18 +143,12 @@ def test_the_call_after_running_out_of_memory_works(entry):
     problem.check(problem.expected()._replace(**dict(zip(("out", "lse", "dq", "dk", "dv"), results, strict=False))))
 
 
-def keys_read(plan):
-    return sum(
-        atom.key_end - atom.key_begin for chain in planning.read_chains(plan.spec, plan.workspace) for atom in chain
-    )
-
-
 @pytest.mark.parametrize("tokens", [1, 16], ids=["narrow", "wide"])
 def test_a_million_keys(tokens):
     usual, large = (make_batch([(tokens, keys)], "cuda", heads=(4, 1)) for keys in (100_000, 1_000_000))
     plan = large.plan()
     large.check(*large.attend(plan))
-    assert keys_read(plan) == 1_000_000
+    assert keys_in(atoms_of(plan)) == 1_000_000
     assert plan.workspace.nbytes <= 10 * usual.plan().workspace.nbytes
 
 
@@ -165,7 +158,7 @@ def test_ten_thousand_requests():
     plan = large.plan()
     out, lse = large.attend(plan)
     assert out.isfinite().all() and lse.isfinite().all()
-    assert keys_read(plan) == 2 * sum(keys for _, keys in requests)
+    assert keys_in(atoms_of(plan)) == 2 * sum(keys for _, keys in requests)
     assert plan.workspace.nbytes <= 10 * usual.plan().workspace.nbytes
 
     # The oracle takes one request at a time, so it gets a sample.

@@ -8,12 +8,11 @@ import torch
 from accuracy import assert_close_to_float32, assert_same_bits
 from jumps import JUMPS, add_score_jumps
 from problems import KERNEL_SIZES, KINDS, LONG, SHORT, Results, check_random_problem, make_problem
-from schedules import SCHEDULES, backward_schedule
+from schedules import SCHEDULES, backward_in_parts, backward_schedule
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from views import VIEWS
 
-from atomattn import attention, layouts, merge_states, params
-from atomattn.params import backward
+from atomattn import attention, merge_states, params
 
 TENSORS = ("q", "k", "v", "grad_out")
 
@@ -46,6 +45,13 @@ def test_any_schedule_can_be_forced(schedule):
     assert (bool(built.dq_accum_ptr), built.side_by_side) == (schedule == "fused", schedule == "side-by-side")
 
 
+def test_parts_can_be_forced():
+    problem = make_problem(SHORT["dense"], "cpu")
+    with backward_in_parts(3):
+        built = params.backward_params(problem.grad_out, *problem.inputs, problem.grad_out, params.Band()).params
+    assert built.over_keys.num_splits == built.over_queries.num_splits == 3
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("sizes", [*KERNEL_SIZES, (96, 96), (80, 40)], ids=str)
 class TestSchedules:
@@ -56,11 +62,9 @@ class TestSchedules:
             check_random_problem(lengths, "cuda", dtype=dtype, sizes=sizes, window=(140, 9), padding=(2, 3))
 
     @over(KINDS)
-    def test_backward_in_parts(self, monkeypatch, lengths, sizes):
-        monkeypatch.setattr(backward, "_choose_splits", lambda *_: 3)
-        layouts.forget_layouts()
-        check_random_problem(lengths, "cuda", sizes=sizes, causal=True, with_grad_lse=True)
-        layouts.forget_layouts()
+    def test_backward_in_parts(self, lengths, sizes):
+        with backward_in_parts(3):
+            check_random_problem(lengths, "cuda", sizes=sizes, causal=True, with_grad_lse=True)
 
     @pytest.mark.parametrize("lengths", [(50, 40), (200, 190), [(50, 40), (0, 9), (300, 200), (40, 0)] * 3], ids=str)
     def test_many_short_atoms_in_a_row(self, lengths, sizes):

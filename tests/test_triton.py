@@ -12,15 +12,14 @@ from pathlib import Path
 import pytest
 import torch
 from accuracy import assert_accurate, assert_same_bits
-from batches import make_batch, random_spans, random_trees, share_pages
+from batches import make_batch, random_spans, random_trees, share_pages, shared_batch
 from conftest import DEVICES
+from plans import atoms_of
 from problems import KINDS, make_problem
-from test_prefixes import shared_batch
 from variants import gradients_of
 from views import VIEWS
 
 import atomattn
-from atomattn import planning
 from atomattn.backends.triton import kernels
 
 pytest.importorskip("triton")
@@ -141,7 +140,7 @@ class TestPaged:
     def check(self, batch, backend="triton:keys=128", **scoring):
         plan = batch.plan(backend=backend)
         batch.check(*batch.attend(plan, **scoring), **scoring)
-        return [atom for chain in planning.read_chains(plan.spec, plan.workspace) for atom in chain]
+        return atoms_of(plan)
 
     def test_mixed_batch_with_every_variant(self, device):
         requests = [(1, 5000), (0, 0), (17, 40), (1, -1), (3, 9)]

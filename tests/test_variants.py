@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from accuracy import assert_accurate, assert_accurate_lse, assert_accurate_paged, assert_same_bits
+from accuracy import assert_accurate, assert_accurate_lse, assert_same_bits
 from batches import make_batch
 from variants import DENSE, PACKED, as_bias, blocks, cases, check, image_spans, score_shape, seed, sinks, slopes
 
@@ -130,7 +130,7 @@ def test_combinations(case, draw):
     check(problem, deterministic=dice.random() < 0.3)
 
 
-def check_paged(case, names, *, chunk=None, **arguments):
+def check_paged(case, names, **arguments):
     large = [(1, 3000), (200, 900), (4, 130), (0, 0), (2, -1), (140, 140), (8, 2100), (9, 3), (1, 1)]
     requests = large if case.is_large else [(1, 300), (20, 50), (0, 0), (2, -1), (9, 3)]
     sizes = {"head_dim": case.sizes[0], "head_dim_v": case.sizes[1], "tokens": sum(n for n, _ in requests) + 3}
@@ -138,9 +138,7 @@ def check_paged(case, names, *, chunk=None, **arguments):
     options = score_variants(batch.q, *names)
     if "alibi" in names:
         options["alibi_slopes"] = slopes(batch.q, 0.25)
-    results = batch.attend(batch.plan(chunk=chunk), **options)
-    band = {"causal": batch.causal, "window": batch.window, "chunk": chunk}
-    assert_accurate_paged(*results, *batch.tensors, *batch.metadata, **band, **options)
+    batch.check(*batch.attend(**options), **options)
 
 
 @cases("paged", every_kernel=True)
