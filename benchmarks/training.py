@@ -67,7 +67,15 @@ def race(
         if attend := contender.prepare(workload, device):
             for name in ["fwd"] if contender.name in forward_only else PASSES:
                 run = functools.partial(PASSES[name][0], attend)
-                costs[name][contender] = measure(run, tensors) if is_right(run(*tensors)) else None
+                try:
+                    right = is_right(run(*tensors))
+                except RuntimeError as error:
+                    # Which dtypes and head sizes a peer takes depends on its release and build.
+                    if contender is ATOMATTN or isinstance(error, torch.AcceleratorError):
+                        raise
+                    tqdm.write(f"{contender.name} refused {workload.name} {name}: {error}")
+                else:
+                    costs[name][contender] = measure(run, tensors) if right else None
     return costs
 
 

@@ -1,6 +1,7 @@
 """How each library computes a training workload's forward pass. Autograd gives the backward one."""
 
 import functools
+import inspect
 import itertools
 import math
 from collections.abc import Callable
@@ -102,8 +103,10 @@ def prepare_cudnn(workload: Workload, device: str) -> Attend | None:
 def prepare_torch_flash(workload: Workload, device: str) -> Attend:
     if workload.is_dense:
         return sdpa(SDPBackend.FLASH_ATTENTION, workload)
-    attend: Callable[..., Any] = functools.partial(varlen_attn, window_size=(-1, 0 if workload.causal else -1))
-    return packed(attend, workload, device)
+    options: dict[str, Any] = {"window_size": (-1, 0 if workload.causal else -1)}
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # torch 2.11 takes groups without being asked.
+        options["enable_gqa"] = True
+    return packed(functools.partial(varlen_attn, **options), workload, device)
 
 
 def prepare_fa3(workload: Workload, device: str) -> Attend:
