@@ -8,8 +8,10 @@ demo test test-vllm: export ATOMATTN_ARCHS ?= $(shell nvidia-smi -L >/dev/null 2
 
 BIN := .venv/bin
 # Outside an isolated environment the build folder stays valid, so only what has changed is compiled again.
+# There pip does not ask the backend for the compiler that it may need.
 define build
 	@echo "Building with ATOMATTN_ARCHS=$$ATOMATTN_ARCHS. The first build of the kernels takes minutes."
+	PYTHONPATH=cpp $(BIN)/python -c 'import build_backend as b; print(*b.compiler_requirements())' | xargs -r $(BIN)/pip install --quiet
 	$(BIN)/pip install --quiet --no-build-isolation --editable '$(1)'
 endef
 
