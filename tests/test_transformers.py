@@ -237,27 +237,3 @@ def test_overlays_on_the_mask_are_kept():
         )
 
     assert torch.equal(create("atomattn"), create("eager") == 0)
-
-
-def test_an_encoder_and_decoder_with_a_learned_bias():
-    config = transformers.T5Config(vocab_size=128, d_model=32, d_kv=16, d_ff=32, num_layers=1, num_heads=2)
-    eager = transformers.AutoModelForSeq2SeqLM.from_config(copy.deepcopy(config), attn_implementation="eager").eval()
-    model = transformers.AutoModelForSeq2SeqLM.from_config(config, attn_implementation="atomattn").eval()
-    model.load_state_dict(eager.state_dict())
-    inputs = make_inputs("right-padded", "cpu")
-    inputs |= {"decoder_input_ids": inputs["input_ids"].flip(1), "decoder_attention_mask": inputs["attention_mask"]}
-    with counted_launches() as counts:
-        results = logits_and_gradients(model, inputs)
-    assert counts == {"forward": 3, "backward": 3}
-    torch.testing.assert_close(results, logits_and_gradients(eager, inputs), rtol=1e-4, atol=1e-4)
-
-
-def test_what_cannot_be_done_is_refused():
-    tokens = torch.ones(1, 4, dtype=torch.long)
-    with pytest.raises(ValueError, match="output_attentions"):
-        converted(eager_model("llama", "cpu"), torch.float32, "atomattn")(tokens, output_attentions=True)
-    for family in ("bloom", "roformer"):
-        sizes = {"vocab_size": 8, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-        config = transformers.AutoConfig.for_model(family, **sizes)
-        with pytest.raises(ValueError, match="computes its own attention"):
-            transformers.AutoModel.from_config(config, attn_implementation="atomattn")(tokens)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from atomattn import attention, varlen_attention
 from atomattn.integrations.transformers.masks import CausalMask
+from atomattn.integrations.transformers.models import refuse_unsupported, written_for
 
 
 def attend(
@@ -33,12 +34,9 @@ def attend(
             cu_seq_lens_q = cu_seq_lens_k = mask.documents
         causal, offset, window = True, mask.offset, None if mask.window is None else (mask.window - 1, 0)
         mask = None if mask.padding is None else mask.padding.to(query.device)
-    elif "write_index" in others:
-        # `generate_batch` in later releases of transformers, which gather each request's keys and make no mask.
-        causal, size = True, others.get("sliding_window")
-        window = None if size is None else (size - 1, 0)
     elif mask is None and query.shape[2] > 1:
-        causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+        is_marked = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        causal = bool(is_marked) and written_for(type(getattr(module, "config", None))) != "eager"
     if position_bias is not None:
         mask = _biased(mask, position_bias)
 
@@ -59,13 +57,6 @@ def attend(
             return out.view(query.shape[0], query.shape[2], *out.shape[1:]), None
         mask = _within_documents(mask, query, key, *offsets)
     return attention(query, key, value, causal_offset=offset, mask=mask, **options).transpose(1, 2).contiguous(), None
-
-
-def refuse_unsupported(options: dict[str, Any]) -> None:
-    if options.get("output_attentions"):
-        raise ValueError("output_attentions must be False: the weights are never stored. Use 'eager' attention")
-    if options.get("indices") is not None or options.get("block_indices") is not None:
-        raise ValueError("top-k sparse attention is not supported: use another attn_implementation for this model")
 
 
 def _biased(mask: Tensor | None, bias: Tensor) -> Tensor:

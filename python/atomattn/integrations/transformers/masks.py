@@ -1,7 +1,6 @@
 """The mask of one forward pass. Causal masks, windows, padding and packing take no memory for each pair of tokens."""
 
 import inspect
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,8 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
+
+from atomattn.integrations.transformers.models import written_for
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,9 @@ class CausalMask:
 
     ndim = 4
 
+    def contiguous(self) -> "CausalMask":
+        return self
+
 
 def create_mask(
     batch_size: int,
@@ -35,13 +39,27 @@ def create_mask(
     attention_mask: Tensor | CausalMask | None = None,
     **options: Any,
 ) -> Tensor | CausalMask | None:
-    """Returns None only where transformers' mask for SDPA could be None, and means the same by it."""
+    """A model that may read its masks gets the kind that it was written for.
+
+    Returns None only if nothing is hidden. SDPA also drops a plain causal mask and trusts the layer's `is_causal`,
+    which some models do not set.
+    """
     if isinstance(attention_mask, CausalMask):
         return attention_mask  # `generate` makes a static cache's mask early, and the model then passes it again.
-    if not torch.compiler.is_compiling():
-        _require_attention_interface(options.get("config"))
-    shape = batch_size, 1, q_length, kv_length
+    config_class = type(options.get("config"))
+    style = written_for(config_class)
+    if style == "own":
+        raise ValueError(
+            f"the model of a {config_class.__name__} computes its own attention: use another attn_implementation"
+        )
+    arguments: Any = batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask
+    if style == "eager":
+        return masking_utils.eager_mask(*arguments, **options)  # type: ignore[no-any-return]
+    if style == "sdpa":
+        options["allow_is_causal_skip"] = options.get("allow_is_causal_skip", True) and q_length == 1
+        return masking_utils.sdpa_mask(*arguments, **options)  # type: ignore[no-any-return]
 
+    shape = batch_size, 1, q_length, kv_length
     if mask_function is masking_utils.bidirectional_mask_function and options.get("allow_is_bidirectional_skip"):
         padding = _padding(attention_mask, kv_length, kv_offset)
         return None if padding is None else padding.expand(shape)
@@ -52,14 +70,14 @@ def create_mask(
         if document_ids is not None:
             return CausalMask(shape, 0, window, documents=_offsets_of(document_ids))
         padding = _padding(attention_mask, kv_length, kv_offset)
-        is_plain = offset == kv_length - q_length and (q_length == 1 or offset == 0)
-        if is_plain and padding is None and (window is None or window >= kv_length):
+        if window is not None and window >= offset + q_length:
+            window = None
+        if q_length == 1 and offset == kv_length - 1 and padding is None and window is None:
             return None
         return CausalMask(shape, offset, window, padding)
 
     options |= {"allow_is_causal_skip": False}
-    sizes: Any = batch_size, q_length, kv_length, q_offset, kv_offset
-    return masking_utils.sdpa_mask(*sizes, mask_function, attention_mask, **options)  # type: ignore[no-any-return]
+    return masking_utils.sdpa_mask(*arguments, **options)  # type: ignore[no-any-return]
 
 
 def _padding(attention_mask: Tensor | None, kv_length: int, kv_offset: int) -> Tensor | None:
@@ -108,14 +126,3 @@ def _offsets_of(document_ids: Tensor) -> Tensor:
     """Where the documents of [B, S] ids start once the rows are laid end to end. Waits for the GPU."""
     starts = torch.nn.functional.pad(document_ids.diff() != 0, (1, 0), value=True).flatten()
     return torch.where(torch.nn.functional.pad(starts, (0, 1), value=True))[0]
-
-
-def _require_attention_interface(config: object) -> None:
-    """transformers lets any model take our name, and one with attention of its own would misread our masks."""
-    modeling = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
-    makes_masks = hasattr(modeling, "create_causal_mask") or hasattr(modeling, "create_bidirectional_mask")
-    # A model that is made of others may leave the attention to them.
-    if makes_masks and not hasattr(modeling, "ALL_ATTENTION_FUNCTIONS") and not getattr(config, "sub_configs", None):
-        raise ValueError(
-            f"the model of a {type(config).__name__} computes its own attention: use another attn_implementation"
-        )
