@@ -227,6 +227,26 @@ def test_varlen_attn_on_a_paged_cache(device, routed):
     assert routed == {"paged": 2}
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="needs torch 2.16")
+def test_varlen_attn_out_runs_here_when_torch_picks_cudnn(device, routed):
+    problem = make_problem([(1, 20), (9, 41)], device, heads=(2, 2))
+    out, rest = torch.empty_like(problem.inputs[0]), (*problem.offsets.values(), 9, 41)
+    torch.ops.torch_attn._varlen_attn_out(out, *problem.inputs, *rest, backend=SDPBackend.CUDNN_ATTENTION.value)
+    assert_same_bits(out, varlen.varlen_attn(*problem.inputs, *rest))
+    assert routed == {"forward": 2}
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="needs torch 2.16")
+def test_flash_backward_takes_the_gradient_of_the_lse(device, routed):
+    problem = make_problem([(1, 20), (9, 41)], device, heads=(2, 2))
+    rest = *problem.offsets.values(), 9, 41, 0.0, False
+    out, lse, seed, offset, _ = aten._flash_attention_forward(*problem.inputs, *rest, False)
+    tensors, grad_lse = (problem.grad_out, *problem.inputs, out, lse), torch.randn_like(lse)
+    gradients = aten._flash_attention_backward(*tensors, *rest, seed, offset, grad_logsumexp=grad_lse)
+    expected = atomattn.attention_backward(*tensors, grad_lse=grad_lse, **problem.offsets)
+    torch.testing.assert_close(gradients, tuple(expected))
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_flash_ops_give_the_strides_that_torch_promises(device, routed, transposed):
     problem = make_problem((20, 33), device, heads=(2, 2), causal=True)

@@ -102,9 +102,18 @@ def test_an_option_that_cannot_be_honoured_is_refused(option, message):
         eager_and_ours("llama", STACK)[1](torch.ones(1, 4, dtype=torch.long), **option)
 
 
-def test_generate_batch_refuses_a_mask_that_the_model_makes():
-    model = eager_and_ours("doge", STACK, transformers.AutoModelForCausalLM)[1]
+def generate_batch(family):
+    model = eager_and_ours(family, STACK, transformers.AutoModelForCausalLM)[1]
     batching = transformers.ContinuousBatchingConfig(block_size=16, num_blocks=8, max_batch_tokens=16)
     generation = transformers.GenerationConfig(max_new_tokens=2, do_sample=False, eos_token_id=-1)
-    results = model.generate_batch([[5, 6, 7]], generation, continuous_batching_config=batching, progress_bar=False)
-    assert ["masks or biases of its own" in result.error for result in results.values()] == [True]
+    return model.generate_batch([[5, 6, 7]], generation, continuous_batching_config=batching, progress_bar=False)
+
+
+def test_generate_batch_refuses_a_mask_that_the_model_makes():
+    (result,) = generate_batch("doge").values()
+    assert "masks or biases of its own" in result.error
+
+
+def test_generate_batch_refuses_a_model_that_needs_a_mask():
+    with pytest.raises(ValueError, match="not supported for a BloomForCausalLM"):
+        generate_batch("bloom")

@@ -91,11 +91,19 @@ def _varlen(
     seqused_k: Tensor | None = None,
     block_table: Tensor | None = None,
     num_splits: int | None = None,
+    backend: int | None = None,  # torch's choice among its own kernels
+    return_lse: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The last result is the state of a dropout that `varlen_attn` does not have."""
     options = {"causal": is_causal, "window": tuple(window_size or (-1, -1)), "scale": scale}
     out, lse = _packed((query, key, value), (cu_seq_q, cu_seq_k), seqused_k, block_table, num_splits, options)
     return _like(query, out), lse, query.new_empty(2, dtype=torch.uint64)
+
+
+def _varlen_into(out: Tensor, *arguments: Any) -> Tensor:
+    result, lse, _ = _varlen(*arguments)
+    out.copy_(result)
+    return lse
 
 
 def _packed(
@@ -199,17 +207,12 @@ def _flash_forward(
     return _like(query, out), lse, *state
 
 
-def _flash_forward_into(out: Tensor, *arguments: Any, **options: Any) -> Tensor:
-    result, lse, *_ = _flash_forward(*arguments, **options)
-    out.copy_(result)
-    return lse
-
-
 def _flash_backward(
     *arguments: Any,
     scale: float | None = None,
     window_size_left: int | None = None,
     window_size_right: int | None = None,
+    grad_logsumexp: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     tensors, (lse, cum_seq_q, cum_seq_k), (dropout_p, is_causal, state) = (
         arguments[:5],
@@ -223,7 +226,7 @@ def _flash_backward(
         return x.transpose(1, 2) if cum_seq_q is None else x
 
     grad_out, query, key, value, out = map(swap, tensors)
-    gradients = attention_backward(grad_out, query, key, value, out, lse, **options)
+    gradients = attention_backward(grad_out, query, key, value, out, lse, grad_lse=grad_logsumexp, **options)
     return tuple(map(_like, tensors[1:4], map(swap, gradients)))
 
 
@@ -234,7 +237,6 @@ _KERNELS: dict[str, dict[str, Any]] = {
         "_scaled_dot_product_flash_attention_backward": _dense_backward,
         "_flash_attention_forward": _flash_forward,
         "_flash_attention_backward": _flash_backward,
-        "_flash_attention_forward_no_dropout_inplace": _flash_forward_into,  # from torch 2.13 on
     },
-    "torch_attn": {"_varlen_attn": _varlen},
+    "torch_attn": {"_varlen_attn": _varlen, "_varlen_attn_out": _varlen_into},  # torch 2.11 lacks the second
 }

@@ -6,7 +6,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.generation.continuous_batching import ContinuousBatchingManager
 
-from atomattn.integrations.transformers import dense, masks, paged
+from atomattn.integrations.transformers import dense, masks, models, paged
 
 __all__ = ["register"]
 
@@ -30,6 +30,8 @@ def _switch_to_paged(manager: Any, model: Any, *rest: Any, **options: Any) -> No
     """`generate_batch` would trade our attention for flash-attn, and in later releases refuses all but its own."""
     name = model.config._attn_implementation
     if name == "atomattn":
+        if models.written_for(type(model.config.get_text_config())) in ("eager", "own"):
+            raise ValueError(f"generate_batch is not supported for a {type(model).__name__}: use generate")
         manager._original_attn_impl = name  # It switches back when it stops.
         model.config._attn_implementation = "paged|atomattn"
     elif name != "paged|atomattn":
