@@ -183,3 +183,14 @@ def test_one_graph_serves_every_kind_of_step(backend):
         builder.build(0, common)
         graph.replay()
         batch.check(out, scale=0.1)
+
+
+def test_masks_that_a_plan_cannot_hold_are_refused(backend, device):
+    layer = make_layer(backend)
+    metadata = make_step(STEPS[0], device)[1]
+    metadata.causal = torch.ones(3, dtype=torch.bool, device=device)
+    with pytest.raises(ValueError, match="differ by request"):
+        make_builder(backend, [layer], device).build(0, metadata)
+    layer.doc_range_segments = True
+    with pytest.raises(ValueError, match="see each other"):
+        make_builder(backend, [layer], device)

@@ -31,7 +31,11 @@ class AtomattnBuilder(AttentionMetadataBuilder[Step]):
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         compilation, scheduler = vllm_config.compilation_config, vllm_config.scheduler_config
-        layers = [compilation.static_forward_context[name].impl for name in layer_names]
+        modules = [compilation.static_forward_context[name] for name in layer_names]
+        # A model sets this after vLLM has checked the backend's features.
+        if any(getattr(module, "doc_range_segments", False) for module in modules):
+            raise ValueError("ranges of tokens that see each other are not supported: choose another attention backend")
+        layers = [module.impl for module in modules]
         self._layer = layers[0]
         self._windows = {layer.window for layer in layers if not layer.is_encoder}
         # A graph's padding can add tokens, and a request for each of them.
