@@ -1,4 +1,4 @@
-"""The mask of one forward pass. Causal masks, windows, padding and packing take no memory for each pair of tokens."""
+"""The mask of one forward pass. Where the model allows it, the usual ones hold nothing for each pair of tokens."""
 
 import inspect
 from collections.abc import Callable
