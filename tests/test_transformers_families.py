@@ -69,7 +69,9 @@ def test_a_family_matches_eager_attention(family, kind):
         inputs |= {f"decoder_{name}": x for name, x in inputs.items()}
     with counted_launches() as counts:
         results = states_and_gradients(ours, inputs)
-    assert counts["forward"] == counts["backward"] >= 2
+    # One for each attention layer, less the encoders of the two Pegasus families, which compute their own.
+    layers = {"t5": 3, "pegasus_x": 2, "bigbird_pegasus": 2, "splinter": 2, "doge": 2, "deepseek_v4": 2}[family]
+    assert counts == {"forward": layers, "backward": layers}
     torch.testing.assert_close(results, states_and_gradients(eager, inputs), rtol=1e-4, atol=1e-4)
 
 
